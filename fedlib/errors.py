@@ -1,0 +1,26 @@
+"""The one exception that means "your input needs changing", and helpers that word it."""
+
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class InputError(ValueError):
+    """Bad input. The message names the file or value, the cause and the remedy."""
+
+
+def unknown(kind: str, name: object, valid: Iterable[str]) -> InputError:
+    """The error for a name that is not among the valid ones."""
+    names = list(valid)
+    close = get_close_matches(str(name), names, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return InputError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(names)}.")
+
+
+def choose(kind: str, name: str, options: Mapping[str, T]) -> T:
+    """Look a name up, listing the valid ones if it is not there."""
+    if name not in options:
+        raise unknown(kind, name, options)
+    return options[name]
