@@ -1,0 +1,28 @@
+"""Train and evaluate many clients' models at once.
+
+A model is one flat row of numbers and a cohort is a matrix of them, so the methods built on this
+package read like their equations.
+"""
+
+from fedlib.cohort.batches import Pool
+from fedlib.cohort.inference import Scores, evaluate, predict
+from fedlib.cohort.network import Network, cohort_size, default_device
+from fedlib.cohort.steps import Step, Update, sgd
+from fedlib.cohort.trainer import Trained, diverged, train, train_epochs
+
+__all__ = [
+    "Network",
+    "Pool",
+    "Scores",
+    "Step",
+    "Trained",
+    "Update",
+    "cohort_size",
+    "default_device",
+    "diverged",
+    "evaluate",
+    "predict",
+    "sgd",
+    "train",
+    "train_epochs",
+]

@@ -1,0 +1,87 @@
+"""Where each of a module's tensors lies in a flat row."""
+
+import copy
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedlib.errors import InputError
+
+
+class Layout:
+    """A row holds the `P` trainable scalars, then the other floats, then the integer counters.
+
+    Attributes:
+        size: The length of a row.
+        P: The number of trainable scalars.
+        slices: Each state dict key's place in a row. Tied tensors share one.
+        shapes: Each state dict key's shape.
+        layers: The place of each module's own trainable tensors (its weight and bias).
+        norm: Marks everything that belongs to a BatchNorm module, whatever it is named.
+        counters: Marks the integer buffers.
+    """
+
+    def __init__(self, module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self.template = copy.deepcopy(module).to(device=device, dtype=dtype)
+        tensors = self.template.state_dict(keep_vars=True)
+        first: dict[int, str] = {}
+        self.owner = {key: first.setdefault(id(tensor), key) for key, tensor in tensors.items()}
+        self.shapes = {key: tensor.shape for key, tensor in tensors.items()}
+        self.dtypes = {key: tensor.dtype for key, tensor in tensors.items()}
+        self.trainable = [key for key in first.values() if tensors[key].requires_grad]
+        if not self.trainable:
+            raise InputError("The module has no trainable parameters. Unfreeze at least one layer.")
+        rest = [key for key in first.values() if not tensors[key].requires_grad]
+        self.buffers = sorted(rest, key=lambda key: not tensors[key].is_floating_point())
+
+        places, self.size = {}, 0
+        for key in self.trainable + self.buffers:
+            places[key] = slice(self.size, self.size + tensors[key].numel())
+            self.size = places[key].stop
+        self.slices = {key: places[owner] for key, owner in self.owner.items()}
+        self.P = places[self.trainable[-1]].stop
+
+        self.layers: dict[str, slice] = {}
+        for key in self.trainable:
+            name = key.rpartition(".")[0]
+            self.layers[name] = slice(self.layers.get(name, places[key]).start, places[key].stop)
+
+        self.norm = torch.zeros(self.size, dtype=torch.bool, device=device)
+        self.counters = torch.zeros_like(self.norm)
+        for key, place in places.items():
+            parent = self.template.get_submodule(key.rpartition(".")[0])
+            self.norm[place] = isinstance(parent, _BatchNorm)
+            self.counters[place] = not tensors[key].is_floating_point()
+        self.has_norm = any(isinstance(part, _BatchNorm) for part in self.template.modules())
+
+    def flatten(self, model: nn.Module | Mapping[str, Tensor]) -> Tensor:
+        """A module or state dict as one row."""
+        state = model.state_dict() if isinstance(model, nn.Module) else model
+        parts = [state[key].detach().reshape(-1) for key in self.trainable + self.buffers]
+        return torch.cat([part.to(self.device, self.dtype) for part in parts])
+
+    def unflatten(self, row: Tensor) -> dict[str, Tensor]:
+        """A row as a state dict of fresh tensors."""
+        return {key: tensor[0].clone() for key, tensor in self.views(row[None], self.owner).items()}
+
+    def module(self, row: Tensor) -> nn.Module:
+        """A row as an ordinary module, ready to predict."""
+        module = copy.deepcopy(self.template)
+        module.load_state_dict(self.unflatten(row))
+        return module.eval()
+
+    def views(self, rows: Tensor, keys: Sequence[str] | Mapping[str, str]) -> dict[str, Tensor]:
+        """The named tensors of a cohort, each with a leading axis over clients."""
+        return {
+            key: rows[:, self.slices[key]].view(len(rows), *self.shapes[key]).to(self.dtypes[key])
+            for key in keys
+        }
+
+    def average(self, rows: Tensor, weights: Tensor | np.ndarray | Sequence[float]) -> Tensor:
+        """The weighted mean of some models. Counters take their largest value, and stay whole."""
+        shares = torch.as_tensor(weights).to(rows)
+        return torch.where(self.counters, rows.amax(0), shares / shares.sum() @ rows)

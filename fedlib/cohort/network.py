@@ -1,0 +1,125 @@
+"""An architecture, ready to run any cohort of its models."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fedlib.cohort.batches import Batch
+from fedlib.cohort.layers import Pass
+from fedlib.cohort.layout import Layout
+from fedlib.cohort.stacking import Stacked, Unstackable
+from fedlib.errors import InputError
+from fedlib.seeds import drawing_from
+
+_CPU_ACTIVATIONS = (
+    10_000_000  # floats a step; beyond this the caches miss and stacking stops paying
+)
+_CPU_WEIGHTS = 4_000_000
+
+
+def default_device() -> torch.device:
+    """CUDA when there is one."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class Network(Layout):
+    """A module with its flat layout, on the device and in the precision of `example`.
+
+    The module is stacked if it can be, and otherwise (or with `stack=False`) run client by client.
+
+    Attributes:
+        stacked: Whether cohorts run as one network.
+        why_not_stacked: The reason if they do not.
+        head: The name of the last linear layer that runs, or failing that the last layer.
+    """
+
+    def __init__(self, module: nn.Module, example: Tensor, *, stack: bool = True) -> None:
+        super().__init__(module, example.device, example.dtype)
+        # Noise, since a blank example could hide a difference between the two forms.
+        noise = torch.randn(3, *example.shape[1:], generator=torch.Generator().manual_seed(0))
+        probe = noise.to(example)
+        expected = self._inspect(probe)
+        self._stacked: Stacked | None = None
+        self.why_not_stacked = self._stack(probe, expected) if stack else "it was not asked to be"
+
+    @property
+    def stacked(self) -> bool:
+        return self._stacked is not None
+
+    def _inspect(self, probe: Tensor) -> Tensor:
+        """Run the module once, to find its head and how much memory a sample takes."""
+        self.activations, self.head = probe[0].numel(), list(self.layers)[-1]
+        names = {part: name for name, part in self.template.named_modules()}
+
+        def record(part: nn.Module, inputs: object, output: object) -> None:
+            if isinstance(output, Tensor):
+                self.activations += output.numel() // len(probe)
+            if isinstance(part, nn.Linear) and names[part] in self.layers:
+                self.head = names[part]
+
+        hooks = [part.register_forward_hook(record) for part in names if not list(part.children())]
+        try:
+            with torch.no_grad():
+                logits = self.template.eval()(probe.clone())
+        except (RuntimeError, ValueError) as error:
+            raise InputError(
+                f"The module cannot take samples of shape {tuple(probe.shape[1:])}: {error}. "
+                "Size its layers for this data."
+            ) from error
+        finally:
+            for hook in hooks:
+                hook.remove()
+        if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(probe):
+            raise InputError("The module must return one tensor of logits, [samples, classes].")
+        self.classes = logits.shape[1]
+        return logits
+
+    def _stack(self, probe: Tensor, expected: Tensor) -> str:
+        """Adopt the stacked form if it exists and agrees with the module; else say why not."""
+        try:
+            if any(key != owner for key, owner in self.owner.items()):
+                raise Unstackable("it ties weights")
+            stacked = Stacked(self.template, probe.clone())
+            tensors = self.views(self.flatten(self.template).expand(2, -1), self.owner)
+            logits = stacked(Pass(tensors, 2), torch.stack([probe.flip(0), probe]))[1].T
+            tolerance = 1e-2 * expected.abs().max()  # wide enough for TF32
+            if not probe.is_meta and not (logits - expected).abs().max() <= tolerance:
+                raise Unstackable("its stacked form gives other outputs")
+        except Exception as error:  # tracing runs the user's code, which may raise anything
+            return str(error)
+        self._stacked = stacked
+        return ""
+
+    def logits(
+        self,
+        tensors: Mapping[str, Tensor],
+        x: Tensor,
+        batch: Batch | None = None,
+        generators: Sequence[torch.Generator] = (),
+    ) -> Tensor:
+        """Logits [G, classes, B] of samples [G or 1, B, ...]. Given their `batch`, it trains."""
+        clients = len(tensors[self.trainable[0]])
+        if self._stacked is not None:
+            return self._stacked(Pass(tensors, clients, batch, generators), x)
+        self.template.train(batch is not None)
+        apart = {key: tensor.unbind() for key, tensor in tensors.items()}
+        outputs = []
+        for client, samples in enumerate(x.expand(clients, *x.shape[1:])):
+            count = len(samples) if batch is None else batch.counts[client]
+            own = {key: parts[client] for key, parts in apart.items()}
+            with drawing_from(generators[client]) if generators else nullcontext():
+                output = torch.func.functional_call(self.template, own, (samples[:count].clone(),))
+            outputs.append(F.pad(output.T, (0, len(samples) - count)))
+        return torch.stack(outputs)
+
+
+def cohort_size(net: Network, batch_size: int) -> int:
+    """How many clients run at a time. It depends on the kind of device, never on its load."""
+    activations = net.activations * batch_size
+    if net.device.type == "cuda":
+        floats = torch.cuda.get_device_properties(net.device).total_memory // 4
+        return max(1, min(1024, floats // 3 // (3 * activations + 8 * net.size)))
+    return max(1, min(64, _CPU_ACTIVATIONS // activations, _CPU_WEIGHTS // net.size))

@@ -1,0 +1,211 @@
+"""Local training, for many clients at once. Each ends as if it had trained alone."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fedlib.cohort.batches import Batch, Pool, cohorts, cut, in_step
+from fedlib.cohort.network import Network, cohort_size
+from fedlib.cohort.steps import Step, Update
+from fedlib.errors import InputError
+from fedlib.seeds import torch_stream
+
+
+@dataclass(frozen=True)
+class Trained:
+    """Each client's model, step state, mean loss over its last epoch, and number of updates."""
+
+    models: Tensor
+    state: dict[str, Tensor]
+    loss: Tensor
+    updates: np.ndarray
+
+
+def diverged(models: Tensor) -> list[int]:
+    """The rows that hold a NaN or an infinity."""
+    return (~models.abs().amax(1).isfinite()).nonzero().flatten().tolist()
+
+
+def train(
+    net: Network,
+    models: Tensor,
+    pool: Pool,
+    shards: Sequence[np.ndarray],
+    rngs: Sequence[np.random.Generator],
+    step: Step,
+    *,
+    epochs: int = 1,
+    batch_size: int,
+    batches: int = 1,
+    state: Mapping[str, Tensor] | None = None,
+    updates: int | None = None,
+) -> Trained:
+    """Train a copy of each row of `models` on its own shard of the pool.
+
+    Args:
+        rngs: One generator per client, for its batch order and dropout masks.
+        step: Makes one update; see `sgd`.
+        epochs: Passes over each shard. With BatchNorm, a last batch of one sample is skipped.
+        batches: Separate batches per update. An epoch has that many times fewer updates.
+        state: Further tensors with a row per client, for the step to read and change.
+        updates: Make this many updates, reshuffling as needed, in place of counting epochs.
+    """
+    training = _Training(net, models, pool, shards, rngs, step, batch_size, batches, state, updates)
+    for cohort in training.cohorts():
+        for epoch in range(epochs if updates is None else 1):
+            cohort.run(epoch)
+        cohort.write_back()
+    return training.result
+
+
+def train_epochs(
+    net: Network,
+    models: Tensor,
+    pool: Pool,
+    shards: Sequence[np.ndarray],
+    rngs: Sequence[np.random.Generator],
+    step: Step,
+    *,
+    epochs: int,
+    batch_size: int,
+    batches: int = 1,
+    state: Mapping[str, Tensor] | None = None,
+) -> Iterator[Trained]:
+    """As `train`, yielding after every epoch. The next epoch overwrites it: clone what you keep."""
+    training = _Training(net, models, pool, shards, rngs, step, batch_size, batches, state, None)
+    everyone = list(training.cohorts())
+    for epoch in range(epochs):
+        for cohort in everyone:
+            cohort.run(epoch)
+            cohort.write_back()
+        yield training.result
+
+
+@dataclass
+class _Training:
+    """One call's arguments, and the result that its cohorts fill in."""
+
+    net: Network
+    models: Tensor
+    pool: Pool
+    shards: Sequence[np.ndarray]
+    rngs: Sequence[np.random.Generator]
+    step: Step
+    batch_size: int
+    batches: int
+    state: Mapping[str, Tensor] | None
+    updates: int | None
+
+    def __post_init__(self) -> None:
+        if not len(self.models) == len(self.shards) == len(self.rngs):
+            raise InputError(
+                f"Got {len(self.models)} models, {len(self.shards)} shards and {len(self.rngs)} "
+                "generators. Pass one of each per client."
+            )
+        least, why = (2, " for BatchNorm") if self.net.has_norm else (1, "")
+        if self.batch_size < least:
+            raise InputError(f"The batch size is {self.batch_size}. Use {least} or more{why}.")
+        for client, shard in enumerate(self.shards):
+            if len(shard) < least:
+                raise InputError(
+                    f"The client in row {client} has {len(shard)} training samples. "
+                    f"Give it {least} or more{why}, or leave it out."
+                )
+        self.result = Trained(
+            self.models.detach().clone(memory_format=torch.contiguous_format),
+            {name: rows.detach().contiguous().clone() for name, rows in (self.state or {}).items()},
+            self.models.new_zeros(len(self.models)),
+            np.zeros(len(self.models), dtype=np.int64),
+        )
+
+    def cohorts(self) -> Iterator["_Cohort"]:
+        lengths = [len(shard) for shard in self.shards]
+        most = cohort_size(self.net, min(self.batch_size, max(lengths, default=1)))
+        return (_Cohort(self, members) for members in cohorts(lengths, most))
+
+    def plan(self, client: int, width: int) -> np.ndarray:
+        """One epoch of a client's batches, as [updates, batches, width]."""
+
+        def shuffled() -> np.ndarray:
+            return cut(self.rngs[client].permutation(self.shards[client]), width, self.net.has_norm)
+
+        passes = [shuffled()]
+        updates = max(1, len(passes[0]) // self.batches) if self.updates is None else self.updates
+        while len(passes) * len(passes[0]) < updates * self.batches:
+            passes.append(shuffled())
+        return np.concatenate(passes)[: updates * self.batches].reshape(-1, self.batches, width)
+
+
+class _Cohort:
+    """The clients that share one stacked network, largest first."""
+
+    def __init__(self, training: _Training, members: list[int]) -> None:
+        self.training, self.members, self.net = training, members, training.net
+        self.index = torch.tensor(members, device=self.net.device)
+        rows = training.result.models[self.index]
+        self.w = rows[:, : self.net.P].contiguous()
+        buffers = self.net.views(rows, self.net.buffers)
+        self.buffers = {key: buffer.contiguous().clone() for key, buffer in buffers.items()}
+        self.state = {name: rows[self.index] for name, rows in training.result.state.items()}
+        self.slots: dict[str, Tensor] = {}
+        self.loss = self.w.new_zeros(len(members))
+        device = self.net.device if self.net.device.type == "cuda" else "cpu"
+        self.generators = [torch_stream(training.rngs[client], device) for client in members]
+
+    @torch.no_grad()
+    def run(self, epoch: int) -> None:
+        training = self.training
+        width = min(training.batch_size, len(training.shards[self.members[0]]))
+        plans = [training.plan(client, width) for client in self.members]
+        self.loss.zero_()
+        for batches in in_step(training.pool, plans):
+            self._update(batches, epoch)
+        updates = [len(plan) for plan in plans]
+        self.loss /= torch.tensor(updates, device=self.net.device).clamp(min=1)
+        training.result.updates[self.members] += updates
+
+    def _update(self, batches: list[Batch], epoch: int) -> None:
+        active = len(batches[0].counts)
+        losses = []
+
+        def grad(w: Tensor | None = None, batch: int = 0) -> Tensor:
+            loss, gradient = self._gradient(self.w[:active] if w is None else w, batches[batch])
+            losses.append(loss)
+            return gradient
+
+        def slot(name: str) -> Tensor:
+            if name not in self.slots:
+                self.slots[name] = torch.zeros_like(self.w)
+            return self.slots[name][:active]
+
+        state = {name: rows[:active] for name, rows in self.state.items()}
+        self.training.step(Update(self.w[:active], grad, state, slot, epoch))
+        if losses:
+            self.loss[:active] += losses[0]
+
+    @torch.enable_grad()
+    def _gradient(self, w: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each client's loss and its gradient. Clients share no term, so one backward serves all."""
+        leaves = self.net.views(w.detach(), self.net.trainable)
+        inputs = [leaf.requires_grad_() for leaf in leaves.values()]
+        # Through `data`, each buffer updates in place without invalidating the others' history.
+        tensors = leaves | {key: buffer[: len(w)].data for key, buffer in self.buffers.items()}
+        logits = self.net.logits(tensors, batch.x, batch, self.generators)
+        loss = -(F.log_softmax(logits, 1).gather(1, batch.y[:, None])[:, 0] * batch.shares).sum(1)
+        grads: Any = torch.autograd.grad(loss.sum(), inputs, materialize_grads=True)
+        gradient = w.new_empty(len(w), self.net.P)
+        torch._foreach_copy_(list(self.net.views(gradient, self.net.trainable).values()), grads)
+        return loss.detach(), gradient
+
+    def write_back(self) -> None:
+        result = self.training.result
+        buffers = [buffer.reshape(len(self.w), -1).to(self.w) for buffer in self.buffers.values()]
+        result.models[self.index] = torch.cat([self.w, *buffers], 1)
+        result.loss[self.index] = self.loss
+        for name, rows in self.state.items():
+            result.state[name][self.index] = rows
