@@ -1,0 +1,21 @@
+"""One-shot federated learning: choose K of m uploaded models without data, and let them vote."""
+
+from fedlib.oneshot.filtering import threshold
+from fedlib.oneshot.market import Market
+from fedlib.oneshot.select import Selection, SelectionWarning, Settings, cv, dedes, ds, ld, rs
+from fedlib.oneshot.voting import lazy_vote, vote
+
+__all__ = [
+    "Market",
+    "Selection",
+    "SelectionWarning",
+    "Settings",
+    "cv",
+    "dedes",
+    "ds",
+    "lazy_vote",
+    "ld",
+    "rs",
+    "threshold",
+    "vote",
+]

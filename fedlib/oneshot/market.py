@@ -1,0 +1,121 @@
+"""A market: what the clients uploaded, and what an experimenter also knows about them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedlib.errors import choose
+from fedlib.oneshot.voting import vote
+
+
+@dataclass(frozen=True, eq=False)
+class Predictions:
+    """Every model's answers on one set of N images, computed once and reused by every team."""
+
+    labels: np.ndarray  # [m, N] predicted classes
+    truth: np.ndarray  # [N]
+    indices: np.ndarray  # [N] the images' places in the dataset
+    owners: np.ndarray  # [N] the model whose client holds each image; -1 if it diverged
+    log_probabilities: np.ndarray | None = None  # [m, N, classes] float16, if they were kept
+
+    def accuracy(self, answers: np.ndarray) -> float:
+        """The percentage of N answers that are right."""
+        return 100 * float(np.mean(answers == self.truth))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Market:
+    """m trained models. Every array has a row for each; clients that diverged have none."""
+
+    # What the server sees.
+    architectures: tuple[str, ...]
+    scores: np.ndarray  # accuracy on the client's validation data, 0..1
+    sizes: np.ndarray  # training samples
+    head_weights: Sequence[np.ndarray]  # the last layer: [classes, features] each
+    head_biases: Sequence[np.ndarray]
+    layers: Mapping[str, Sequence[np.ndarray]]  # any other named layers that were kept, flattened
+    upload_bytes: np.ndarray
+    # What only the experimenter sees.
+    clients: np.ndarray  # each model's client in the partition
+    counts: np.ndarray  # [m, classes] training samples of each class
+    own_accuracy: np.ndarray  # on the client's own test data, 0..1
+    loss_curves: np.ndarray  # [m, epochs] training loss
+    score_curves: np.ndarray  # [m, epochs] validation accuracy, 0..1
+    test: Predictions  # on the union of the clients' test sets, or a random part of it
+    validation: Predictions  # likewise, on their validation sets
+    averages: Mapping[str, np.ndarray] = field(default_factory=dict)  # FedAvg's and MeanAvg's
+    diverged: tuple[int, ...] = ()  # clients that uploaded nothing
+    folder: Path | None = None  # the checkpoints and market.csv, if they were kept
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __repr__(self) -> str:
+        return f"Market({len(self)} models: {', '.join(dict.fromkeys(self.architectures))})"
+
+    @property
+    def classes(self) -> int:
+        return self.counts.shape[1]
+
+    @property
+    def files(self) -> list[Path]:
+        """Each model's checkpoint. Empty if the market is kept as representations only."""
+        folder = self.folder
+        return [folder / f"client-{c}.safetensors" for c in self.clients] if folder else []
+
+    def vectors(self, layer: str = "last_layer") -> Sequence[np.ndarray]:
+        """Each model's representation: one named layer, flattened."""
+        heads = zip(self.head_weights, self.head_biases, strict=True)
+        if layer == "last_layer":
+            return [np.concatenate([weight.ravel(), bias]) for weight, bias in heads]
+        return choose("layer", layer, {"last_layer": [], **self.layers})
+
+    def accuracy(self, team: Sequence[int] | np.ndarray) -> float:
+        """The test accuracy, in percent, of a team's vote."""
+        team = np.sort(team)
+        return self.test.accuracy(vote(self.test.labels[team], self.sizes[team]))
+
+    @classmethod
+    def assemble(cls, record: Mapping[str, Any], folder: Path | None = None) -> "Market":
+        """The market that a training job recorded, without the clients that diverged."""
+        groups = record["groups"]
+        clients = np.concatenate([group["clients"] for group in groups])
+        sound = ~np.concatenate([group["diverged"] for group in groups])
+        order = np.array([i for i in np.argsort(clients) if sound[i]])
+        model_of = np.full(len(clients), -1)
+        model_of[clients[order]] = np.arange(len(order))
+
+        def ragged(name: str) -> list[np.ndarray]:
+            rows = [row for group in groups for row in group[name]]
+            return [rows[i] for i in order]
+
+        def stacked(name: str) -> np.ndarray:
+            return np.stack(ragged(name))
+
+        def predictions(part: str) -> Predictions:
+            known, soft = record[part], f"{part}_log_probabilities"
+            return Predictions(
+                stacked(f"{part}_labels"),
+                known["truth"],
+                known["indices"],
+                model_of[known["owners"]],
+                stacked(soft) if soft in groups[0] else None,
+            )
+
+        names = [group["architecture"] for group in groups for _ in group["clients"]]
+        per_model = ["scores", "sizes", "upload_bytes", "clients", "counts", "own_accuracy"]
+        return cls(
+            architectures=tuple(names[i] for i in order),
+            head_weights=ragged("head_weights"),
+            head_biases=ragged("head_biases"),
+            layers={name: ragged(f"layer_{name}") for name in record["layers"]},
+            test=predictions("test"),
+            validation=predictions("validation"),
+            averages=record["averages"],
+            diverged=tuple(sorted(clients[~sound].tolist())),
+            folder=folder,
+            **{name: stacked(name) for name in [*per_model, "loss_curves", "score_curves"]},
+        )

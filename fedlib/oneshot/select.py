@@ -1,0 +1,261 @@
+"""Choosing K of m models without data: DeDES (Wang et al., 2023) and its baselines.
+
+A team is an array of model ids in increasing order, which the vote's tie rule relies on.
+"""
+
+import warnings
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedlib.errors import InputError, unknown
+from fedlib.oneshot.cluster import UNCLUSTERED, Clustering, cluster
+from fedlib.oneshot.filtering import Rule, passing, threshold, top
+from fedlib.oneshot.represent import Kernel, Reduction, reduce, reduce_groups, squared_distances
+
+Representative = Literal["mixed", "score", "data"]
+#: A matrix with a row per model, or one vector per model: arrays or CPU tensors.
+Vectors = Any
+
+
+class SelectionWarning(UserWarning):
+    """A team was chosen, but not quite as asked."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """DeDES's settings. The defaults are the paper's."""
+
+    tau: float = 0.9  # a cluster whose median size / largest size is below this picks by data
+    p_low: float = 0.25  # the filter's two quantiles...
+    p_high: float = 0.75
+    s: float = 1.0  # ...and how many times the gap between them it moves the threshold
+    rule: Rule = "code"
+    reduction: Reduction = "none"
+    kernel: Kernel = "linear"
+    clustering: Clustering = "k-means"
+    representative: Representative = "mixed"  # "score" is DeDES_CV, "data" is DeDES_data
+
+    def __post_init__(self) -> None:
+        names = [
+            ("threshold rule", self.rule, Rule),
+            ("reduction", self.reduction, Reduction),
+            ("kernel", self.kernel, Kernel),
+            ("clustering", self.clustering, Clustering),
+            ("representative", self.representative, Representative),
+        ]
+        for kind, name, valid in names:
+            if name not in get_args(valid):
+                raise unknown(kind, name, get_args(valid))
+        if not 0 <= self.tau <= 1:
+            raise InputError(f"tau is {self.tau}. Give a value from 0 to 1.")
+        if not 0 <= self.p_low <= self.p_high <= 1:
+            raise InputError(
+                f"p_low is {self.p_low} and p_high is {self.p_high}. "
+                "Give two quantiles from 0 to 1, the lower one as p_low."
+            )
+        if not 0 <= self.s < np.inf:
+            raise InputError(f"s is {self.s}. Give a finite value of 0 or more.")
+
+
+PUBLISHED = Settings()
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """DeDES's team, and the steps that led to it."""
+
+    team: np.ndarray
+    delta: float  # the filter's threshold
+    kept: np.ndarray  # the models that were clustered
+    readmitted: np.ndarray  # those among them that scored below delta
+    clusters: np.ndarray  # every model's cluster, or -1
+    by_data: np.ndarray  # for each cluster: did it pick by size, rather than by score?
+
+    def reason(self, model: int) -> str:
+        """Why this model was chosen or left out."""
+        if model not in self.kept:
+            return f"dropped: its score is below the threshold {self.delta:.4g}"
+        c = self.clusters[model]
+        if c == UNCLUSTERED:
+            return "passed over: DBSCAN put it in no cluster"
+        size = np.count_nonzero(self.clusters == c)
+        merit = "the most data" if self.by_data[c] else "the best score"
+        if model not in self.team:
+            return f"passed over: another model has {merit} in cluster {c} ({size} models)"
+        note = ", readmitted from below the threshold" if model in self.readmitted else ""
+        if size == 1:
+            return f"chosen: alone in cluster {c}{note}"
+        return f"chosen: {merit} in cluster {c} ({size} models){note}"
+
+
+def dedes(
+    vectors: Vectors,
+    scores: ArrayLike,
+    sizes: ArrayLike,
+    K: int,
+    rng: np.random.Generator,
+    settings: Settings = PUBLISHED,
+    architectures: Sequence[Hashable] | None = None,
+) -> Selection:
+    """Filter the models by score, cluster their parameters, and take one from each cluster.
+
+    `vectors` represent the models: by default in the paper, the last layer's weight and bias.
+    Models whose vectors differ in length, or whose `architectures` differ, are reduced apart.
+    """
+    scores, sizes = check_market(vectors, scores, sizes, K, architectures)
+    delta, kept, readmitted = shortlist(scores, K, settings)
+    clusters = cluster_models(vectors, kept, K, rng, settings, architectures)
+    team, by_data = representatives(clusters, scores, sizes, settings)
+
+    if len(readmitted):
+        _warn(
+            f"Only {K - len(readmitted)} models reach the threshold {delta:.4g}, fewer than "
+            f"K = {K}, so the next best {len(readmitted)} were readmitted. Lower s or K to avoid it."
+        )
+    if len(set(_groups(vectors, kept, architectures))) > 1:
+        _warn(
+            "Each architecture was reduced on its own axes, so distances between models of "
+            "different architectures mean little. The paper advises a larger K."
+        )
+    if len(team) < K:
+        _warn(f"{settings.clustering} found {len(team)} clusters, so the team is short of K = {K}.")
+    return Selection(team, delta, kept, readmitted, clusters, by_data)
+
+
+def cv(scores: ArrayLike, K: int) -> np.ndarray:
+    """CV: the K highest scores."""
+    scores = _numbers("score", scores)
+    return top(scores, check_team_size(K, len(scores)))
+
+
+def ds(sizes: ArrayLike, K: int) -> np.ndarray:
+    """DS: the K largest training sets."""
+    sizes = _numbers("size", sizes)
+    return top(sizes, check_team_size(K, len(sizes)))
+
+
+def rs(m: int, K: int, rng: np.random.Generator) -> np.ndarray:
+    """RS: K of the m models, uniformly at random."""
+    return np.sort(rng.choice(m, check_team_size(K, m), replace=False))
+
+
+def ld(
+    counts: ArrayLike,
+    scores: ArrayLike,
+    sizes: ArrayLike,
+    K: int,
+    rng: np.random.Generator,
+    settings: Settings = PUBLISHED,
+) -> np.ndarray:
+    """LD: DeDES on the clients' private class counts, standardised per class."""
+    counts = np.asarray(counts, float)
+    spread = counts.std(axis=0)
+    standard = (counts - counts.mean(axis=0)) / np.where(spread > 0, spread, 1)
+    return dedes(standard, scores, sizes, K, rng, settings).team
+
+
+def shortlist(
+    scores: np.ndarray, K: int, settings: Settings
+) -> tuple[float, np.ndarray, np.ndarray]:
+    """The threshold, the models kept, and those of them readmitted to make up K."""
+    delta = threshold(scores, settings.p_low, settings.p_high, settings.s, settings.rule)
+    passed = passing(scores, delta)
+    kept = passed if len(passed) >= K else top(scores, K)
+    return delta, kept, np.setdiff1d(kept, passed)
+
+
+def cluster_models(
+    vectors: Vectors,
+    kept: np.ndarray,
+    K: int,
+    rng: np.random.Generator,
+    settings: Settings,
+    architectures: Sequence[Hashable] | None = None,
+) -> np.ndarray:
+    """Every model's cluster, after reducing and scaling those kept. The others get -1."""
+    survivors = [_vector(vectors, i) for i in kept]
+    groups = _groups(vectors, kept, architectures)
+    if len(set(groups)) > 1:
+        reduction = "pca" if settings.reduction == "none" else settings.reduction
+        rows = reduce_groups(survivors, groups, reduction, settings.kernel)
+    else:
+        rows = reduce(np.stack(survivors), len(kept), settings.reduction, settings.kernel)
+    clusters = np.full(len(vectors), UNCLUSTERED)
+    clusters[kept] = cluster(squared_distances(rows), K, settings.clustering, rng)
+    return clusters
+
+
+def representatives(
+    clusters: np.ndarray, scores: np.ndarray, sizes: np.ndarray, settings: Settings
+) -> tuple[np.ndarray, np.ndarray]:
+    """The team of one model per cluster, and whether each cluster picked by data."""
+    team, by_data = [], np.zeros(clusters.max() + 1, bool)
+    for c in np.unique(clusters[clusters != UNCLUSTERED]):
+        members = np.flatnonzero(clusters == c)
+        descending = np.sort(sizes[members])[::-1]
+        uneven = descending[len(members) // 2] / descending[0] < settings.tau
+        by_data[c] = {"mixed": uneven, "score": False, "data": True}[settings.representative]
+        team.append(members[(sizes if by_data[c] else scores)[members].argmax()])
+    return np.sort(team), by_data
+
+
+def check_team_size(K: int, m: int) -> int:
+    """K, if it is a whole number from 1 to m."""
+    if isinstance(K, bool) or not isinstance(K, int | np.integer) or not 1 <= K <= m:
+        raise InputError(
+            f"K is {K!r}, but there are {m} models. Give a whole number from 1 to {m}."
+        )
+    return int(K)
+
+
+def check_market(
+    vectors: Vectors,
+    scores: ArrayLike,
+    sizes: ArrayLike,
+    K: int,
+    architectures: Sequence[Hashable] | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The scores and sizes as arrays, once everything has been checked."""
+    scores, sizes = _numbers("score", scores), _numbers("size", sizes)
+    lengths = {"vectors": len(vectors), "scores": len(scores), "sizes": len(sizes)}
+    if architectures is not None:
+        lengths["architectures"] = len(architectures)
+    if len(set(lengths.values())) > 1:
+        found = ", ".join(f"{count} {name}" for name, count in lengths.items())
+        raise InputError(f"There are {found}. Give one of each for every model.")
+    check_team_size(K, len(scores))
+    for i, size in enumerate(sizes):
+        if size <= 0:
+            raise InputError(f"Model {i} has size {size:g}. Give its number of training samples.")
+        if not np.isfinite(_vector(vectors, i)).all():
+            raise InputError(f"Model {i} has NaN or infinite parameters. Leave it out.")
+    return scores, sizes
+
+
+def _numbers(name: str, values: ArrayLike) -> np.ndarray:
+    numbers = np.asarray(values, float)
+    if numbers.ndim != 1:
+        raise InputError(f"The {name}s have shape {numbers.shape}. Give one number per model.")
+    for i in np.flatnonzero(~np.isfinite(numbers)):
+        raise InputError(f"Model {i} has {name} {numbers[i]}. Correct it, or leave the model out.")
+    return numbers
+
+
+def _vector(vectors: Vectors, model: int) -> np.ndarray:
+    vector = np.asarray(vectors[model]).ravel()
+    return vector.astype(np.result_type(vector, np.float32), copy=False)
+
+
+def _groups(
+    vectors: Vectors, kept: np.ndarray, architectures: Sequence[Hashable] | None
+) -> list[Hashable]:
+    names = [None] * len(vectors) if architectures is None else architectures
+    return [(names[i], _vector(vectors, i).size) for i in kept]
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, SelectionWarning, stacklevel=3)
