@@ -1,0 +1,25 @@
+"""Datasets, and the ways of dealing them out to clients."""
+
+from fedlib.data.dataset import Dataset
+from fedlib.data.partitions import (
+    SCHEMES,
+    Split,
+    class_counts,
+    default_k,
+    partition,
+    partition_label,
+)
+from fedlib.data.sources import DATASETS, DataUnavailable, load_dataset
+
+__all__ = [
+    "DATASETS",
+    "SCHEMES",
+    "DataUnavailable",
+    "Dataset",
+    "Split",
+    "class_counts",
+    "default_k",
+    "load_dataset",
+    "partition",
+    "partition_label",
+]

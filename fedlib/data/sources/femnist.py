@@ -1,0 +1,101 @@
+"""FEMNIST by writer (Caldas et al. 2018), from LEAF's JSON files or from Flower's copy."""
+
+import io
+import json
+from pathlib import Path
+from string import ascii_lowercase, ascii_uppercase, digits
+
+import numpy as np
+
+from fedlib.data.dataset import Dataset
+from fedlib.data.sources import fetch
+from fedlib.errors import InputError
+
+FOLDER = "femnist"
+URL = (
+    "https://huggingface.co/datasets/flwrlabs/femnist/resolve/main/data/"
+    "train-00000-of-00001.parquet"
+)
+CLASSES = tuple(digits + ascii_uppercase + ascii_lowercase)
+COLUMNS = ["image", "writer_id", "character"]
+
+
+def read(label: str) -> Dataset:
+    for folder in fetch.places(FOLDER, "femnist/data"):
+        train, test = (sorted((folder / part).glob("*.json")) for part in ("train", "test"))
+        if train and test and FOLDER in folder.parts[-2:]:
+            return _from_leaf(label, train, test)
+    return _from_parquet(label)
+
+
+def _from_leaf(label: str, train: list[Path], test: list[Path]) -> Dataset:
+    """What LEAF's scripts write, which keeps their split into training and test samples."""
+    pixels, y, writers, tested = [], [], [], []
+    for path in train + test:
+        try:
+            for writer, data in json.loads(path.read_bytes())["user_data"].items():
+                x = np.asarray(data["x"], np.float32).reshape(len(data["y"]), 1, 28, 28)
+                pixels.append(np.rint(255 * x).astype(np.uint8))
+                y += data["y"]
+                writers += [writer] * len(x)
+                tested += [path in test] * len(x)
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{path} is not a whole FEMNIST file of LEAF's ({error!r}). Make it again."
+            ) from None
+    return _dataset(label, np.concatenate(pixels), np.array(y), writers, np.array(tested))
+
+
+def _from_parquet(label: str) -> Dataset:
+    """Flower's copy has no test part, so a fixed tenth of each writer becomes one, as in LEAF."""
+    try:
+        import pyarrow.parquet as parquet
+    except ImportError:
+        raise fetch.DataUnavailable(
+            "Reading FEMNIST needs pyarrow: install fedlib[femnist]. Or put LEAF's train and "
+            f"test folders in {fetch.cache_folder(FOLDER)}."
+        ) from None
+    from PIL import Image
+
+    path = fetch.obtain(label, FOLDER, URL, _check)
+    table = parquet.read_table(path, columns=COLUMNS)
+    pixels = np.empty((len(table), 1, 28, 28), np.uint8)
+    try:
+        for i, image in enumerate(table["image"]):
+            pixels[i, 0] = Image.open(io.BytesIO(image["bytes"].as_py())).convert("L")
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: image {i} is damaged ({error}). Delete the file.") from None
+    writers = table["writer_id"].to_pylist()
+    shuffled = np.random.RandomState(0).permutation(len(table))  # a stream that NumPy never changes
+    by_writer = shuffled[np.argsort(np.array(writers)[shuffled], kind="stable")]
+    tested = np.zeros(len(table), bool)
+    tested[by_writer[9::10]] = True
+    return _dataset(label, pixels, table["character"].to_numpy(), writers, tested)
+
+
+def _check(path: Path) -> None:
+    """No checksum of this copy is known, but Parquet ends with its index, so a cut one fails."""
+    import pyarrow.parquet as parquet
+
+    try:
+        columns = parquet.read_schema(path).names
+    except (ValueError, OSError) as error:
+        raise fetch.WrongFile(f"it is not a whole Parquet file: {error}") from None
+    if missing := [column for column in COLUMNS if column not in columns]:
+        raise fetch.WrongFile(f"it has no column {missing[0]!r}")
+
+
+def _dataset(
+    label: str, pixels: np.ndarray, y: np.ndarray, writers: list[str], tested: np.ndarray
+) -> Dataset:
+    order = np.argsort(tested, kind="stable")
+    names, client = np.unique(writers, return_inverse=True)
+    return Dataset(
+        label,
+        pixels[order],
+        y[order].astype(np.int64),
+        int((~tested).sum()),
+        CLASSES,
+        client[order].astype(np.int64),
+        tuple(map(str, names)),
+    )

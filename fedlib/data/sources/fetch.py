@@ -1,0 +1,133 @@
+"""Finding a dataset's files, or downloading them, and checking what they hold."""
+
+import http.client
+import os
+import urllib.request
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+from tqdm import tqdm
+
+from fedlib.errors import InputError
+from fedlib.files import atomic, sha256, user_cache
+
+TIMEOUT = 10  # seconds of silence before a server is given up on
+
+
+class DataUnavailable(InputError):
+    """A dataset can be neither found nor downloaded."""
+
+
+class WrongFile(Exception):
+    """A file is not what it should be. The message says how."""
+
+
+@dataclass(frozen=True)
+class Remote:
+    """An official file, known by its SHA-256."""
+
+    url: str
+    sha256: str
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+    def check(self, path: Path) -> None:
+        expect(sha256(path), self.sha256)
+
+
+def expect(found: str, expected: str) -> None:
+    if found != expected:
+        raise WrongFile(f"its SHA-256 starts {found[:12]}, not {expected[:12]}")
+
+
+def cache_folder(folder: str) -> Path:
+    """Where a dataset's downloads are kept. `FEDLIB_CACHE` does not move it."""
+    return user_cache() / "data" / folder
+
+
+def places(folder: str, *others: str) -> list[Path]:
+    """The folders that may hold a dataset: under `FEDLIB_DATA`, then in the user's cache."""
+    roots = [user_cache() / "data"]
+    if chosen := os.environ.get("FEDLIB_DATA"):
+        roots.insert(0, Path(chosen).expanduser())
+    return [root / inner for root in roots for inner in (folder, *others, "")]
+
+
+def reject(path: Path, folder: str, problem: WrongFile) -> None:
+    """Refuse a user's wrong file. A damaged download is only warned of, and fetched again."""
+    message = f"{path} is not the official file: {problem}."
+    if path.parent != cache_folder(folder):
+        raise InputError(f"{message} Replace it, or move it away to have it downloaded.") from None
+    warnings.warn(f"{message} Fetching it again.", stacklevel=2)
+
+
+def unavailable(label: str, folder: str, wanted: str, problems: Sequence[str]) -> DataUnavailable:
+    return DataUnavailable(
+        f"{label} is not on this machine, and could not be fetched: {'; '.join(problems)}. "
+        f"Put {wanted} in {cache_folder(folder)}, or in the folder that FEDLIB_DATA names."
+    )
+
+
+@contextmanager
+def only_fetcher(folder: str) -> Iterator[Path]:
+    """Wait until no other process is fetching this dataset, and yield its folder."""
+    target = cache_folder(folder)
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        with FileLock(target / ".lock"):
+            for abandoned in target.glob(".*.tmp*"):  # left by a process that was killed
+                abandoned.unlink()
+            yield target
+    except OSError as error:
+        raise DataUnavailable(
+            f"Cannot keep data in {target}: {error}. Make room there, or set XDG_CACHE_HOME."
+        ) from None
+
+
+def obtain(label: str, folder: str, url: str, check: Callable[[Path], None], *others: str) -> Path:
+    """The path of a checked copy of the file at `url`, downloaded unless it is already here."""
+    name = url.rpartition("/")[2]
+    damaged = False
+    for path in (place / name for place in places(folder, *others)):
+        if path.is_file():
+            try:
+                check(path)
+                return path
+            except WrongFile as problem:
+                reject(path, folder, problem)
+                damaged = True
+    with only_fetcher(folder) as target:
+        path = target / name
+        if damaged or not path.is_file():  # else another process fetched it while we waited
+            try:
+                with atomic(path) as scratch:
+                    download(url, scratch)
+                    check(scratch)
+            except WrongFile as problem:
+                raise unavailable(label, folder, name, [failure(url, problem)]) from None
+    return path
+
+
+def failure(url: str, problem: WrongFile) -> str:
+    return f"the download of {url} failed ({problem}), and nothing of it was kept"
+
+
+def download(url: str, path: Path) -> None:
+    """Copy `url` to `path`, with progress on stderr. Raises WrongFile unless all of it came."""
+    try:
+        with urllib.request.urlopen(url, timeout=TIMEOUT) as reply, path.open("wb") as file:
+            size = int(reply.headers.get("Content-Length") or 0)
+            name = url.rpartition("/")[2]
+            with tqdm(desc=name, total=size, unit="B", unit_scale=True, delay=2) as progress:
+                while block := reply.read(1 << 16):
+                    progress.update(file.write(block))
+            if file.tell() < size:
+                raise WrongFile(f"it was interrupted after {file.tell():,} of {size:,} bytes")
+    except (OSError, http.client.HTTPException) as error:
+        raise WrongFile(str(error) or type(error).__name__) from None
