@@ -1,0 +1,209 @@
+"""DENSE (Zhang et al., 2022): distil an ensemble into one student on images that it invents.
+
+Each round trains a fresh generator against the teachers, adds its best batch to a growing pool,
+and trains the student on the pool. No real image is used.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fedlib.seeds import drawing_from
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """DENSE's settings. The defaults are those of the example in the DeDES authors' code."""
+
+    rounds: int = 200
+    steps: int = 30  # generator updates per round
+    batch: int = 256
+    latent: int = 256
+    width: int = 64  # channels of the generator's last block; the others have twice as many
+    generator_lr: float = 1e-3
+    bn_weight: float = 1.0
+    boundary_weight: float = 1.0
+    padding: int = 4  # of the random crop
+    crop_pool: bool = True  # crop the student's images too, as the authors do for CIFAR
+    passes: int = 1  # over the pool per round
+    student_lr: float = 0.005
+    temperature: float = 20.0
+
+
+class Generator(nn.Module):
+    """Maps normal noise to images with pixels in 0..1."""
+
+    def __init__(self, shape: Sequence[int], latent: int, width: int) -> None:
+        super().__init__()
+        channels, self.height, self.breadth = shape
+        self.seed_shape = (2 * width, -(-self.height // 4), -(-self.breadth // 4))
+        self.project = nn.Linear(latent, torch.Size(self.seed_shape).numel())
+        self.blocks = nn.Sequential(
+            nn.BatchNorm2d(2 * width),
+            *_upsampling(2 * width, 2 * width),
+            *_upsampling(2 * width, width),
+            nn.Conv2d(width, channels, 3, padding=1),
+            nn.Sigmoid(),
+        )
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d | nn.BatchNorm2d):
+                nn.init.normal_(layer.weight, float(isinstance(layer, nn.BatchNorm2d)), 0.02)
+                if layer.bias is not None:
+                    nn.init.zeros_(layer.bias)
+
+    def forward(self, noise: Tensor) -> Tensor:
+        x = self.project(noise).unflatten(1, self.seed_shape)
+        x = self.blocks(x.contiguous(memory_format=torch.channels_last))
+        return x[:, :, : self.height, : self.breadth]
+
+
+def _upsampling(inputs: int, outputs: int) -> list[nn.Module]:
+    return [
+        nn.Upsample(scale_factor=2),
+        nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+        nn.BatchNorm2d(outputs),
+        nn.LeakyReLU(0.2),
+    ]
+
+
+class Teacher(nn.Module):
+    """The unweighted mean of the clients' logits. It freezes the modules that it is given."""
+
+    def __init__(self, clients: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.clients = nn.ModuleList(clients)
+        self.eval().requires_grad_(False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.stack([client(x) for client in self.clients]).mean(dim=0)
+
+    def with_bn_loss(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits, and how far the batch's statistics are from those BatchNorm remembers."""
+        gaps = [x.new_zeros(())]
+
+        def measure(layer: Any, inputs: tuple[Tensor, ...]) -> None:
+            features = inputs[0].contiguous()
+            mean = features.mean(dim=(0, 2, 3))
+            variance = (features - mean[:, None, None]).square().mean(dim=(0, 2, 3))
+            gaps.append((mean - layer.running_mean).norm() + (variance - layer.running_var).norm())
+
+        with ExitStack() as hooks:
+            for layer in self.modules():
+                if isinstance(layer, nn.BatchNorm2d):
+                    hooks.enter_context(layer.register_forward_pre_hook(measure))
+            return self(x), torch.stack(gaps).sum()
+
+
+def divergence(teacher: Tensor, student: Tensor, temperature: float = 1.0) -> Tensor:
+    """T² KL(softmax(teacher / T) ‖ softmax(student / T)) for each sample."""
+    p, q = (F.log_softmax(logits / temperature, dim=1) for logits in (teacher, student))
+    return temperature**2 * (p.exp() * (p - q)).sum(dim=1)
+
+
+def boundary_loss(teacher: Tensor, student: Tensor) -> Tensor:
+    """Rewards images on which the student still predicts another class than the teacher."""
+    disagree = teacher.argmax(dim=1) != student.argmax(dim=1)
+    return -(divergence(teacher, student) * disagree).mean()
+
+
+def augment(images: Tensor, padding: int, generator: torch.Generator) -> Tensor:
+    """Crop each image at random from its zero-padded self, and mirror it with probability 1/2."""
+    n, channels, height, width = images.shape
+    device = images.device
+    top, left = torch.randint(2 * padding + 1, (2, n, 1), generator=generator, device=device)
+    mirror = torch.rand(n, 1, generator=generator, device=device) < 0.5
+    rows = top + torch.arange(height, device=device)
+    columns = left + torch.arange(width, device=device)
+    columns = torch.where(mirror, columns.flip(1), columns)
+    source = rows[:, :, None] * (width + 2 * padding) + columns[:, None, :]
+    padded = F.pad(images, [padding] * 4).flatten(2)
+    return padded.gather(2, source.view(n, 1, -1).expand(-1, channels, -1)).view_as(images)
+
+
+class Synthetic(NamedTuple):
+    images: Tensor  # [batch, C, H, W], pixels in 0..1
+    labels: Tensor  # the class that each image was asked to show
+    losses: Tensor  # cross-entropy, BatchNorm and boundary terms, unweighted
+
+
+@dataclass(frozen=True)
+class Dense:
+    """One distillation problem. `mean` and `std` standardise 0..1 pixels as the clients did."""
+
+    teacher: Teacher
+    shape: tuple[int, ...]
+    classes: int
+    mean: Tensor
+    std: Tensor
+    recipe: Recipe = Recipe()
+
+    def standardise(self, images: Tensor) -> Tensor:
+        x = (images - self.mean.view(-1, 1, 1)) / self.std.view(-1, 1, 1)
+        return x.contiguous(memory_format=torch.channels_last)
+
+    def optimiser(self, student: nn.Module) -> torch.optim.Optimizer:
+        return torch.optim.SGD(student.parameters(), self.recipe.student_lr, momentum=0.9)
+
+    def synthesise(self, student: nn.Module, generator: torch.Generator) -> Synthetic:
+        """Train a fresh generator and its noise, and return the batch with the lowest loss."""
+        recipe, device = self.recipe, generator.device
+        with drawing_from(generator), device:
+            network = Generator(self.shape, recipe.latent, recipe.width)
+            noise = torch.randn(recipe.batch, recipe.latent, requires_grad=True)
+            labels = torch.randint(self.classes, (recipe.batch,))
+        trained = [noise, *network.parameters()]
+        adam = torch.optim.Adam(trained, recipe.generator_lr, betas=(0.5, 0.999), fused=True)
+        weights = torch.tensor([1.0, recipe.bn_weight, recipe.boundary_weight], device=device)
+        best_images = torch.zeros(recipe.batch, *self.shape, device=device)
+        best_losses = torch.full((3,), torch.inf, device=device)
+        lowest = best_losses[0]
+        student.eval()
+        for _ in range(recipe.steps):
+            images = network(noise)
+            x = self.standardise(augment(images, recipe.padding, generator))
+            logits, bn_loss = self.teacher.with_bn_loss(x)
+            losses = torch.stack(
+                [F.cross_entropy(logits, labels), bn_loss, boundary_loss(logits, student(x))]
+            )
+            loss = weights @ losses
+            better = loss < lowest  # stays a tensor, so a GPU never waits for the host
+            best_images = torch.where(better, images.detach(), best_images)
+            best_losses = torch.where(better, losses.detach(), best_losses)
+            lowest = torch.where(better, loss.detach(), lowest)
+            adam.zero_grad()
+            loss.backward(inputs=trained)
+            adam.step()
+        return Synthetic(best_images, labels, best_losses)
+
+    def distil(
+        self,
+        student: nn.Module,
+        optimiser: torch.optim.Optimizer,
+        pool: Tensor,
+        generator: torch.Generator,
+    ) -> Tensor:
+        """Train the student, in place, to imitate the teacher on `pool`. Returns the mean loss."""
+        losses = []
+        student.train()
+        for x in self._batches(pool, generator):
+            with torch.no_grad():
+                target = self.teacher(x)
+            with drawing_from(generator):  # for dropout
+                loss = divergence(target, student(x), self.recipe.temperature).mean()
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            losses.append(loss.detach())
+        return torch.stack(losses).mean()
+
+    def _batches(self, pool: Tensor, generator: torch.Generator) -> Iterator[Tensor]:
+        padding = self.recipe.padding if self.recipe.crop_pool else 0
+        for _ in range(self.recipe.passes):
+            order = torch.randperm(len(pool), generator=generator, device=pool.device)
+            for batch in order.split(self.recipe.batch):
+                yield self.standardise(augment(pool[batch], padding, generator))
