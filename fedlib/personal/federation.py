@@ -1,0 +1,188 @@
+"""What every method is given: the clients, and one round's worth of them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from fedlib.cohort import Network, Pool, Step
+from fedlib.data import Split
+from torch import Tensor
+
+from fedlib import cohort
+from fedlib.errors import InputError
+from fedlib.seeds import stream
+
+
+@dataclass(frozen=True, eq=False)
+class Federation:
+    """The clients and their common terms. Methods that are compared share one federation."""
+
+    net: Network
+    initial: Tensor
+    """The row that every client starts from."""
+    pool: Pool
+    splits: Sequence[Split]
+    """Each client's indices into the pool."""
+    epochs: int = 1
+    batch_size: int = 32
+    participation: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not 0 < self.participation <= 1:
+            raise InputError(
+                f"participation is {self.participation}. Give a share above 0 and at most 1."
+            )
+        if self.epochs < 1 or self.batch_size < 1:
+            raise InputError(
+                f"epochs is {self.epochs} and batch_size is {self.batch_size}. "
+                "Both must be at least 1."
+            )
+        if not self.splits:
+            raise InputError("There are no clients. Give at least one.")
+        for client, split in enumerate(self.splits):
+            if len(split.train) < self._fewest:
+                raise InputError(
+                    f"Client {client} has {len(split.train)} training samples, and this model "
+                    f"needs {self._fewest} or more. Leave it out."
+                )
+
+    def __len__(self) -> int:
+        return len(self.splits)
+
+    @property
+    def floats(self) -> Tensor:
+        """The entries of a row that can travel: all but the batch counters."""
+        return ~self.net.counters
+
+    @property
+    def _fewest(self) -> int:
+        return 2 if self.net.has_norm else 1
+
+    def sample(self, number: int) -> np.ndarray:
+        """Who takes part in a round. It does not depend on the method."""
+        count = max(1, round(self.participation * len(self)))
+        return np.sort(stream(self.seed, "sample", number).choice(len(self), count, replace=False))
+
+    def for_each_client(self, row: Tensor) -> Tensor:
+        """A table with a copy of `row` for each client."""
+        self.reserve(len(self) * row.numel())
+        return row.repeat(len(self), 1)
+
+    def reserve(self, scalars: int) -> None:
+        """Refuse, before allocating it, a table that the device could never hold."""
+        device = self.initial.device
+        if device.type == "cuda":
+            memory = torch.cuda.get_device_properties(device).total_memory
+        else:
+            memory = psutil.virtual_memory().total
+        if 4 * scalars > memory / 2:
+            raise InputError(
+                f"For {len(self):,} clients this method needs a table of "
+                f"{4 * scalars / 2**30:,.1f} GiB, over half of the {memory / 2**30:,.1f} GiB here. "
+                "Use fewer clients, a smaller model, or fedavg-ft, which stores a single model."
+            )
+
+    def hold_out(self, client: int, share: float) -> tuple[np.ndarray, np.ndarray]:
+        """Cut a client's training data into a part to fit and a part to check, always alike.
+
+        The validation split is left for tuning. Data too small to cut serves as both parts.
+        """
+        train = stream(self.seed, "hold out", client).permutation(self.splits[client].train)
+        if len(train) < 2 * self._fewest:
+            return train, train
+        held = np.clip(round(share * len(train)), self._fewest, len(train) - self._fewest)
+        return train[held:], train[:held]
+
+
+@dataclass(frozen=True, eq=False)
+class Round:
+    """Some clients at one round. Row g of each matrix belongs to `clients[g]`."""
+
+    federation: Federation
+    number: int
+    clients: np.ndarray
+    purpose: str = "train"
+    """Evaluation draws from other random streams than training does."""
+    diverged: set[int] = field(default_factory=set)
+
+    def __len__(self) -> int:
+        return len(self.clients)
+
+    @property
+    def net(self) -> Network:
+        return self.federation.net
+
+    @property
+    def index(self) -> Tensor:
+        """The clients, for picking their rows out of a table."""
+        return torch.as_tensor(self.clients, device=self.federation.initial.device)
+
+    def streams(self, label: str = "") -> list[np.random.Generator]:
+        """Each client's generator for this round, whoever else takes part."""
+        seed = self.federation.seed
+        return [stream(seed, self.purpose, label, self.number, i) for i in self.clients]
+
+    def broadcast(self, row: Tensor) -> Tensor:
+        """A copy of one model for each client."""
+        return row.repeat(len(self), 1)
+
+    def one_by_one(self) -> Iterator["Round"]:
+        """The same round, for one client at a time."""
+        for g in range(len(self)):
+            yield replace(self, clients=self.clients[g : g + 1])
+
+    def train(
+        self,
+        models: Tensor,
+        step: Step,
+        *,
+        shards: Sequence[np.ndarray] | None = None,
+        epochs: int | None = None,
+        state: dict[str, Tensor] | None = None,
+        phase: str = "",
+        **options: Any,
+    ) -> Tensor:
+        """Train each client's model on its own data, and return the trained models.
+
+        A client that diverges is recorded, and hands back the model that it was given. `state`
+        is updated in place. Give each training of one round its own `phase`, for a fresh batch
+        order. `options` are those of `cohort.train`.
+        """
+        federation = self.federation
+        if epochs == 0:
+            return models.clone()
+        out = cohort.train(
+            self.net,
+            models,
+            federation.pool,
+            [federation.splits[i].train for i in self.clients] if shards is None else shards,
+            self.streams(phase),
+            step,
+            epochs=epochs or federation.epochs,
+            batch_size=federation.batch_size,
+            state=state,
+            **options,
+        )
+        results = [
+            (models, out.models),
+            *((rows, out.state[k]) for k, rows in (state or {}).items()),
+        ]
+        failed = sorted({g for _, after in results for g in cohort.diverged(after)})
+        self.diverged.update(self.clients[failed].tolist())
+        for before, after in results:
+            after[failed] = before[failed]
+        for key, rows in (state or {}).items():
+            rows.copy_(out.state[key])
+        return out.models
+
+    def average(self, models: Tensor, *, weighted: bool = True) -> Tensor:
+        """The mean model, by training-set size unless told otherwise, without diverged clients."""
+        sizes = [len(self.federation.splits[i].train) if weighted else 1 for i in self.clients]
+        sound = np.isin(self.clients, list(self.diverged), invert=True)
+        # If all diverged, each row is what the server sent, so their mean changes nothing.
+        weights = sound * np.array(sizes) if sound.any() else sizes
+        return self.net.average(models, models.new_tensor(weights))

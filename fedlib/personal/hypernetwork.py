@@ -1,0 +1,38 @@
+"""pFedLA's hypernetwork, and running many clients' copies of it at once."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Hypernetwork(nn.Module):
+    """Maps one client's embedding to a logit for every layer and every client.
+
+    The heads start at zero, so the first mix is uniform.
+    """
+
+    def __init__(self, clients: int, layers: int, embedding: int = 100, width: int = 100) -> None:
+        super().__init__()
+        self.embedding = embedding
+        self.trunk = nn.Sequential(
+            *(nn.Linear(embedding, width), nn.ReLU()),
+            *(nn.Linear(width, width), nn.ReLU()),
+            *(nn.Linear(width, width), nn.ReLU()),
+        )
+        self.heads = nn.ModuleList(nn.Linear(width, clients) for _ in range(layers))
+        for parameter in self.heads.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, v: Tensor) -> Tensor:
+        """[..., embedding] to [..., layers, clients]."""
+        features = self.trunk(v)
+        return torch.stack([head(features) for head in self.heads], dim=-2)
+
+    def batched(self, psi: Tensor, v: Tensor) -> Tensor:
+        """The logits [G, layers, clients] of G private copies, each one a flat row of `psi`."""
+        shapes = {name: parameter.shape for name, parameter in self.named_parameters()}
+        pieces = psi.split([shape.numel() for shape in shapes.values()], dim=1)
+        stacked = {
+            name: piece.unflatten(1, shape)
+            for (name, shape), piece in zip(shapes.items(), pieces, strict=True)
+        }
+        return torch.vmap(lambda own, x: torch.func.functional_call(self, own, x))(stacked, v)

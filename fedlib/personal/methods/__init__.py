@@ -1,0 +1,1 @@
+"""One method to a file. Symbols are those of docs/personalized.md."""

@@ -1,0 +1,118 @@
+"""pFedLA (Ma et al., 2022): each client gets its own mix of everyone's layers."""
+
+from dataclasses import dataclass
+
+import torch
+from fedlib.cohort import sgd
+from torch import Tensor
+from torch.nn.utils import parameters_to_vector
+
+from fedlib.personal.federation import Federation, Round
+from fedlib.personal.hypernetwork import Hypernetwork
+from fedlib.personal.method import Method, State, Traffic, setting
+from fedlib.seeds import drawing_from, stream, torch_stream
+
+_WIDTH = 100
+_HEAD_SCALARS = 2**28
+
+
+@dataclass(frozen=True, kw_only=True)
+class PFedLA(Method):
+    """Send m^l = Σ_j α^l_j θ_j^l, and move α so that m follows Δ = Train(m) - m.
+
+    The server holds, for each client, its last trained model θ_i, an embedding v_i and a private
+    hypernetwork ψ_i. BatchNorm's running statistics stay with the client, at the end of θ_i.
+    """
+
+    label = "pFedLA"
+
+    hyper_lr: float = setting(1.0)
+    """η_h. Too low is FedAvg and too high is Local: choose it on validation data."""
+    embedding: int = setting(100, low=1, whole=True)
+    width: int | None = setting(None, low=1, whole=True)
+    """By default 100, or less if the heads of all N hypernetworks would take over 1 GiB."""
+
+    def init(self, federation: Federation) -> State:
+        with drawing_from(torch_stream(stream(federation.seed, "hypernetwork"))):
+            psi = parameters_to_vector(self.hypernetwork(federation).parameters()).detach()
+            v = torch.randn(len(federation), self.embedding)
+        initial = federation.initial
+        return {
+            "psi": federation.for_each_client(psi.to(initial)),
+            "v": v.to(initial),
+            "theta": federation.for_each_client(initial),
+        }
+
+    def apply(self, state: State, now: Round) -> Traffic:
+        alpha = self.weights(state, now)
+        m = mix(alpha, state["theta"], now)
+        trained = now.train(m, sgd(self.lr))
+        self.ascend(state, now, logit_gradient(alpha, state["theta"], trained - m, now))
+        state["theta"][now.index] = trained
+        return self.traffic(alpha, now)
+
+    def models(self, state: State, now: Round) -> Tensor:
+        return mix(self.weights(state, now), state["theta"], now)
+
+    def stored(self, state: State, now: Round) -> Tensor:
+        """θ_i: the clients' models just after their last local training."""
+        return state["theta"][now.index]
+
+    def weights(self, state: State, now: Round) -> Tensor:
+        """α, as [these clients, layers, all clients]."""
+        psi, v = state["psi"][now.index], state["v"][now.index]
+        return self.normalise(self._skeleton(now).batched(psi, v), state, now)
+
+    def normalise(self, z: Tensor, state: State, now: Round) -> Tensor:
+        """Logits to weights. The variants differ here."""
+        return z.softmax(dim=-1)
+
+    def ascend(self, state: State, now: Round, u: Tensor) -> None:
+        """(ψ_i, v_i) += η_h Jᵀu. The sign is plus because Δ already points downhill."""
+        psi, v = (state[key][now.index].requires_grad_() for key in ("psi", "v"))
+        with torch.enable_grad():
+            steps = torch.autograd.grad(self._skeleton(now).batched(psi, v), (psi, v), u)
+        moved = psi.detach() + self.hyper_lr * steps[0], v.detach() + self.hyper_lr * steps[1]
+        # A hypernetwork that overflows would send its client NaN from then on: skip that step.
+        sound = self._skeleton(now).batched(*moved).isfinite().flatten(1).all(dim=1)
+        now.diverged.update(now.index[~sound].tolist())
+        for key, rows in zip(("psi", "v"), moved, strict=True):
+            state[key][now.index[sound]] = rows[sound]
+
+    def traffic(self, alpha: Tensor, now: Round) -> Traffic:
+        return Traffic.each_way(now, now.net.P)
+
+    def hypernetwork(self, federation: Federation) -> Hypernetwork:
+        """A new hypernetwork of the size that each client of this federation gets."""
+        N, L = len(federation), len(federation.net.layers)
+        return Hypernetwork(N, L, self.embedding, self._width(federation))
+
+    def note(self, federation: Federation) -> str | None:
+        if self.width or self._width(federation) == _WIDTH:
+            return None
+        return (
+            f"To fit {len(federation):,} hypernetworks in memory, each is "
+            f"{self._width(federation)} units wide and not {_WIDTH}."
+        )
+
+    def _width(self, federation: Federation) -> int:
+        logits = len(federation) ** 2 * len(federation.net.layers)
+        return self.width or max(1, min(_WIDTH, _HEAD_SCALARS // logits))
+
+    def _skeleton(self, now: Round) -> Hypernetwork:
+        with torch.device("meta"):
+            return self.hypernetwork(now.federation)
+
+
+def mix(alpha: Tensor, theta: Tensor, now: Round) -> Tensor:
+    """m^l = Σ_j α^l_j θ_j^l, with each client's own running statistics."""
+    m = theta[now.index]
+    for layer, span in enumerate(now.net.layers.values()):
+        m[:, span] = alpha[:, layer] @ theta[:, span]
+    return m
+
+
+def logit_gradient(alpha: Tensor, theta: Tensor, delta: Tensor, now: Round) -> Tensor:
+    """u^l_j = α^l_j <θ_j^l - m^l, Δ^l>: the gradient of <m, Δ> with respect to the logits."""
+    dots = torch.stack([delta[:, s] @ theta[:, s].T for s in now.net.layers.values()], dim=1)
+    return alpha * (dots - (alpha * dots).sum(dim=-1, keepdim=True))
