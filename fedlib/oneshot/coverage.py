@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedlib.errors import InputError
+from fedlib.oneshot.select import check_team_size
 
 
 def select_by_coverage(counts: Tensor, K: int) -> NDArray[np.int64]:
@@ -18,8 +18,7 @@ def select_by_coverage(counts: Tensor, K: int) -> NDArray[np.int64]:
     The objective is monotone and submodular, so the team reaches at least 1 - 1/e of the best
     team's value. The first k members are the team for K = k. Ties go to the lowest index.
     """
-    if not 1 <= K <= len(counts):
-        raise InputError(f"K = {K} is outside 1..{len(counts)}, the number of models.")
+    K = check_team_size(K, len(counts))
     N = counts.double().cpu().numpy()
     held = np.ones(N.shape[1])
     team = np.empty(K, dtype=np.int64)

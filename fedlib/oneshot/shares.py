@@ -16,45 +16,65 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-_TINY = 1e-12
+from fedlib.errors import InputError
+
+_TINY = 1e-30
 
 
 class Calibration(NamedTuple):
     """The estimator's constants. All are pure numbers: none has the units of a weight."""
 
     steepness: float = 2.5  # a rare class's share grows as this power of its energy
-    saturation: float = 2.1  # the energy around which the share stops growing
+    saturation: float = 2.0  # the energy around which the share stops growing
     bias: float = 0.3  # the weight of the bias's evidence
-    chance: float = 0.28  # the spread of log-shares that balanced data gives by chance
+    chance: float = 0.25  # the spread of log-shares that balanced data gives by chance
 
 
 FROZEN = Calibration()
 
 
-def estimate_shares(weights: Any, biases: Any = None, calibration: Calibration = FROZEN) -> Tensor:
+def estimate_shares(weights: Any, biases: Any = None) -> Tensor:
     """[m, C] class shares from m last layers: weights [C, d] and, if they have them, biases [C].
 
     Each may be an array or a tensor, and d may differ between models. Rescaling a layer does not
     change its estimate.
     """
-    layers = zip(weights, [None] * len(weights) if biases is None else biases, strict=True)
-    energy, offset = zip(*(signals(weight, bias) for weight, bias in layers), strict=True)
-    return shares_from_signals(torch.stack(energy), torch.stack(offset), calibration)
+    return shares_from_signals(*signals(weights, biases), FROZEN)
 
 
-def signals(weight: Any, bias: Any = None) -> tuple[Tensor, Tensor]:
-    """For each class: its row's positive energy over the mean row's, and its standardised bias."""
-    weight = torch.as_tensor(weight).detach().float()
-    unit = weight.abs().max() + 1e-30
-    initial = weight.mean(dim=0) / unit
-    energy = (weight / unit - initial).relu().square().mean(dim=1) + _TINY
-    offset = torch.zeros_like(energy)
-    if bias is not None:
-        offset = torch.as_tensor(bias).detach().to(energy) / unit
-        offset = offset - offset.mean()
-        noise = len(weight) * initial.square().mean()  # the variance of one initial weight
-        offset = offset / (offset.square().mean() + 4 * noise + _TINY).sqrt()
-    return energy / energy.mean(), offset
+@torch.no_grad()
+def signals(weights: Any, biases: Any = None) -> tuple[Tensor, Tensor]:
+    """[m, C] each: a row's positive energy over the model's mean, and its standardised bias."""
+    biases = [None] * len(weights) if biases is None else biases
+    if len(biases) != len(weights) or not len(weights):
+        raise InputError(f"There are {len(weights)} weights and {len(biases)} biases. Give m each.")
+    m, classes = len(weights), len(weights[0])
+    lengths, offset, noise = torch.empty(m, classes), torch.zeros(m, classes), torch.empty(m, 1)
+    # One layer at a time stays in the CPU's cache, which is faster than one large tensor.
+    for i, (given, bias) in enumerate(zip(weights, biases, strict=True)):
+        weight = torch.as_tensor(given).float()
+        if (
+            weight.ndim != 2
+            or len(weight) != classes
+            or (bias is not None and len(bias) != classes)
+        ):
+            raise InputError(
+                f"Model {i}'s last layer, of shape {tuple(weight.shape)}, needs a row and any "
+                f"bias for each of model 0's {classes} classes. Leave it out."
+            )
+        initial = weight.mean(dim=0)
+        lengths[i] = torch.linalg.vector_norm((weight - initial).relu_(), dim=1)
+        noise[i] = initial @ initial * (classes / len(initial))  # one initial weight's variance
+        if bias is not None:
+            offset[i] = torch.as_tensor(bias)
+    energy = lengths.square()
+    for i in torch.nonzero(~(energy + noise + offset).isfinite())[:1, 0].tolist():
+        raise InputError(f"Model {i}'s last layer holds NaN or infinite values. Leave it out.")
+    energy = (energy + _TINY) / (energy + _TINY).mean(dim=1, keepdim=True)
+    offset = offset - offset.mean(dim=1, keepdim=True)
+    # Biases within about two deviations of the initial noise stay small.
+    offset = offset / (offset.square().mean(dim=1, keepdim=True) + 4 * noise + _TINY).sqrt()
+    return energy, offset
 
 
 def shares_from_signals(energy: Tensor, offset: Tensor, calibration: Calibration) -> Tensor:

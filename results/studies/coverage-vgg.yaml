@@ -1,0 +1,5 @@
+# The same with another architecture, trained twice as long on smaller clients.
+extends: coverage-lenet.yaml
+oneshot:
+  main: {model: [vgg-small], partitions: [noniid-lds, noniid-lk]}
+  training: {epochs: 30, samples: 200, test_images: 1000}
