@@ -1,4 +1,4 @@
-"""The one exception that means "your input needs changing", and helpers that word it."""
+"""The errors that users see without a traceback, and helpers that word them."""
 
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
@@ -9,6 +9,10 @@ T = TypeVar("T")
 
 class InputError(ValueError):
     """Bad input. The message names the file or value, the cause and the remedy."""
+
+
+class RunFailed(RuntimeError):
+    """Work stopped before its end. The message says where to look."""
 
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> InputError:

@@ -1,0 +1,51 @@
+# Every target does its own set-up. Pass options through ARGS: make reproduce ARGS="--profile smoke"
+PYTHON ?= python3
+
+# An active conda environment made from environment.yml has the stack already; otherwise use .venv.
+ifneq ($(and $(CONDA_PREFIX),$(wildcard $(CONDA_PREFIX)/conda-meta/nbval-*.json),$(wildcard $(CONDA_PREFIX)/conda-meta/pytorch-*.json)),)
+ENV := $(CONDA_PREFIX)
+INSTALL := "$(ENV)/bin/python" -m pip install --quiet --no-deps --no-build-isolation --editable .
+else
+ENV := .venv
+INSTALL := $(PYTHON) -m venv .venv && .venv/bin/python -m pip install --quiet --editable ".[test,dask,femnist]"
+endif
+
+BIN := $(ENV)/bin
+# The mark names this checkout, since several can share one conda environment.
+MARK := $(ENV)/.fedlib-$(firstword $(shell pwd | cksum))
+
+.PHONY: reproduce test lint setup lab notebooks figures bench gpu-check
+
+reproduce: setup
+	$(BIN)/fedlib reproduce $(ARGS)
+
+test: lint
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --nbval-lax --nbval-current-env notebooks tests
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+setup: $(MARK)
+
+$(MARK): pyproject.toml
+	@echo "Installing fedlib into $(ENV). PyTorch is large, so the first time takes some minutes." >&2
+	$(INSTALL)
+	@rm -f $(ENV)/.fedlib-* && touch $@
+
+lab: setup
+	$(BIN)/jupyter lab notebooks
+
+notebooks: setup
+	$(BIN)/fedlib reproduce --profile quick --keep-outputs $(ARGS)
+
+figures:
+	for picture in figures/*.png; do cp "results/quick/$$picture" "$$picture"; done
+
+bench: setup
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# No set-up, so that it runs where there is only PyTorch's stack and pytest.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check

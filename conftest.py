@@ -1,0 +1,30 @@
+"""Tests and nbval's kernels alike run the smoke profile, away from the user's cache and results."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit it, and share one cache
+        scratch = Path(tempfile.mkdtemp(prefix="fedlib-tests-"))
+        config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
+        os.environ.pop("FEDLIB_SCHEDULER", None)
+        os.environ.update(
+            FEDLIB_CACHE=str(scratch / "cache"),
+            FEDLIB_RESULTS=str(scratch / "results"),
+            FEDLIB_PROFILE="smoke",
+            FEDLIB_WORKERS="1",
+            OMP_NUM_THREADS="1",
+        )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")

@@ -1,0 +1,41 @@
+# conda env create -f environment.yml && conda activate fedlib && make reproduce
+name: fedlib
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11
+  - pip
+  - editables  # hatchling needs it for an editable install
+  - click>=8.2
+  - distributed>=2024.8
+  - filelock>=3.13
+  - hatchling>=1.27
+  - hypothesis>=6.100
+  - ipykernel>=6.29
+  - jinja2>=3.1
+  - joblib>=1.4
+  - jupyterlab>=4.2
+  - matplotlib>=3.9
+  - mypy>=1.11
+  - nbformat>=5.10
+  - nbval>=0.11
+  - numpy>=2.0
+  - pandas>=2.2
+  - papermill>=2.6
+  - pillow>=10
+  - psutil>=6.0
+  - pyarrow>=17
+  - pydantic>=2.8
+  - pytest-xdist>=3.6
+  - pytest>=8.2
+  - pytorch>=2.6
+  - pyyaml>=6.0
+  - ruff>=0.6
+  - safetensors>=0.4.5
+  - scikit-learn>=1.5
+  - scipy>=1.13
+  - seaborn>=0.13
+  - threadpoolctl>=3.5
+  - torchvision>=0.21
+  - tqdm>=4.66

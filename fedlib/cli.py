@@ -1,0 +1,123 @@
+"""The `fedlib` command. Heavy imports wait inside the commands, so that `--help` is instant."""
+
+import os
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+import click
+
+from fedlib.errors import InputError, RunFailed
+
+FOLDER = click.Path(file_okay=False, path_type=Path)
+scheduler_option = click.option(
+    "--scheduler", metavar="ADDRESS", help="Train on this Dask cluster, not the local cores."
+)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="fedlib")
+def cli() -> None:
+    """Reproduce DeDES and pFedLA, or use them on your own models and data."""
+
+
+@cli.command()
+@click.option("--profile", metavar="NAME|FILE", help="smoke, quick (default), standard or paper.")
+@click.option("--dataset", metavar="NAME|FILE.npz", help="Use this in place of the profile's data.")
+@click.option("--only", default="", metavar="03,09", help="Run just these notebooks.")
+@click.option("--out", type=FOLDER, help="The results folder.  [default: results/<profile>]")
+@click.option(
+    "-p", "changes", nargs=2, multiple=True, metavar="NAME VALUE", help="Set a parameter."
+)
+@click.option("--dry-run", is_flag=True, help="List the jobs, with the time and disk they need.")
+@click.option("--keep-outputs", is_flag=True, help="Store the outputs in the notebooks themselves.")
+@scheduler_option
+def reproduce(
+    profile: str | None,
+    dataset: str | None,
+    only: str,
+    out: Path | None,
+    changes: tuple[tuple[str, str], ...],
+    dry_run: bool,
+    keep_outputs: bool,
+    scheduler: str | None,
+) -> None:
+    """Run the notebooks, and write every table and figure."""
+    _configure_kernels(scheduler)
+    from fedlib.runs import copies, estimate
+    from fedlib.runs import reproduce as reproduction
+    from fedlib.runs.parameters import meant
+
+    parameters = {"profile": profile, "dataset": dataset} | {k: meant(k, v) for k, v in changes}
+    out = parameters.pop("out", None) or out
+    tasks, default = reproduction.prepare(only.replace(",", " ").split(), parameters)
+    if dry_run:
+        table, summary = estimate.dry_run(tasks)
+        click.echo(table, nl=False)
+        click.echo(summary, err=True)
+        return
+    folder = Path(out or default).resolve()
+    reproduction.reproduce(tasks, folder)
+    if keep_outputs:
+        for task in tasks:
+            copies.keep_outputs(task.notebook, folder)
+    click.echo(folder / "index.html")
+
+
+@cli.command()
+@click.argument("notebook")
+@click.argument("grid", type=click.Path(path_type=Path))
+@click.option("--out", type=FOLDER, help="[default: results/sweep-<notebook>-<grid>]")
+@scheduler_option
+def sweep(notebook: str, grid: Path, out: Path | None, scheduler: str | None) -> None:
+    """Run NOTEBOOK at every point of a YAML GRID, and gather one CSV."""
+    _configure_kernels(scheduler)
+    from fedlib.runs import sweep as sweeping
+    from fedlib.runs.notebook import find
+    from fedlib.runs.places import default_out
+
+    chosen = find(notebook)
+    folder = out or default_out(f"sweep-{chosen.name}-{grid.stem}", {})
+    click.echo(sweeping.sweep(chosen, sweeping.read_grid(grid), folder.resolve()))
+
+
+@cli.command()
+@click.argument("folder", type=FOLDER, default="notebooks")
+def notebooks(folder: Path) -> None:
+    """Copy the notebooks into FOLDER, to edit. `reproduce` then prefers ./notebooks."""
+    from fedlib.runs.copies import export
+
+    for path in export(folder):
+        click.echo(path)
+
+
+def _configure_kernels(scheduler: str | None) -> None:
+    """Kernels inherit this. Their jobs fill the cores, so each needs only one thread."""
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        os.environ.setdefault(name, "1")
+    os.environ.setdefault("TQDM_MININTERVAL", "1" if sys.stderr.isatty() else "30")
+    if scheduler:
+        os.environ["FEDLIB_SCHEDULER"] = scheduler
+
+
+def main() -> None:
+    """Exit with 2 for bad input, 1 for a failure and 130 for Ctrl-C, each with one message."""
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        code = cli(standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        code = error.exit_code
+    except click.Abort:
+        click.echo("Stopped. Finished work is kept; run the command again to go on.", err=True)
+        code = 130
+    except (InputError, RunFailed, OSError) as error:
+        click.echo(f"Error: {error}", err=True)
+        code = 2 if isinstance(error, InputError) else 1
+    sys.exit(code)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+format: 1
+dataset: fashion-mnist
+seeds: [0, 1, 2]

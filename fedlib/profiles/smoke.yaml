@@ -1,0 +1,3 @@
+format: 1
+dataset: digits
+seeds: [0]

@@ -1,0 +1,220 @@
+"""Tidy results as a paper would print them, beside the published values."""
+
+import html
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fedlib.errors import unknown
+from fedlib.report.intervals import interval
+
+_PUBLISHED = Path(__file__).parent / "published"
+_SETTING = ("dataset", "model", "partition", "clients", "m", "K", "metric")
+_LATEX = {
+    **{character: "\\" + character for character in "&%$#_{}"},
+    **{character: f"${character}$" for character in "<>|"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+    **{"±": r"$\pm$", "×": r"$\times$", "≥": r"$\geq$", "≤": r"$\leq$", "−": "$-$", "†": r"\dag{}"},
+    **{"[": "{[}", "]": "{]}", "*": "{*}", "\n": " ", "→": r"$\to$", "≈": r"$\approx$"},
+}
+
+
+def published_ids() -> list[str]:
+    """The tables that the papers printed."""
+    return sorted(path.stem for path in _PUBLISHED.glob("*.csv"))
+
+
+def published(id: str) -> pd.DataFrame:
+    """A table as its paper printed it, in tidy form."""
+    if id not in published_ids():
+        raise unknown("published table", id, published_ids())
+    return pd.read_csv(_PUBLISHED / f"{id}.csv")
+
+
+def setting(frame: pd.DataFrame) -> str:
+    """The dataset, model, m, K and seeds that a frame's rows really used, for a caption."""
+    prefixes = {"dataset": "", "model": "", "clients": "clients = ", "m": "m = ", "K": "K = "}
+    parts = []
+    for column, prefix in (prefixes | {"seed": "seeds "}).items():
+        values = sorted(frame[column].dropna().unique()) if column in frame else []
+        if column == "seed" and len(values) == 1:
+            prefix = "seed "
+        if len(values) > 8 and prefix:
+            parts.append(f"{prefix}{_label(values[0])} to {_label(values[-1])}")
+        elif len(values):
+            parts.append(prefix + ", ".join(map(_label, values)))
+    return "; ".join(parts)
+
+
+@dataclass(frozen=True, repr=False)
+class Table:
+    """Cells of text under a header. The first `labels` columns name the rows."""
+
+    header: list[str]
+    body: list[list[str]]
+    labels: int
+    caption: str
+
+    @classmethod
+    def of(
+        cls,
+        id: str,
+        tidy: pd.DataFrame,
+        caption: str,
+        rows: Sequence[str] | None,
+        columns: str | Sequence[str] | None,
+        digits: int = 2,
+    ) -> "Table":
+        """Pivot a tidy frame. Without `rows` it is printed as it is."""
+        if rows is None or "value" not in tidy:
+            shown = tidy.astype(object).itertuples(index=False)
+            body = [[_cell(value, digits) for value in row] for row in shown]
+            return cls([str(name) for name in tidy], body, len(tidy.columns), caption)
+
+        across = [columns] if isinstance(columns, str) else list(columns or ())
+        tidy = tidy.assign(seed=tidy.get("seed", 0), published=_published_values(id, tidy))
+        down = _with_varying_settings(tidy, list(rows), across)
+        cells: dict[tuple[str, ...], dict[str, str]] = {}
+        for keys, group in tidy.groupby(down + across, sort=False, dropna=False):
+            names = [_label(key) for key in keys]
+            column = " ".join(filter(None, names[len(down) :])) or "value"
+            cells.setdefault(tuple(names[: len(down)]), {})[column] = _summary(group, digits)
+        header = list(dict.fromkeys(column for row in cells.values() for column in row))
+        body = [[*names, *(row.get(c, "") for c in header)] for names, row in cells.items()]
+        if any(" ± " in cell for row in body for cell in row):
+            caption += " Mean ± half the 95% interval over seeds."
+        return cls(down + header, body, len(down), caption)
+
+    def markdown(self) -> str:
+        def line(cells: Sequence[str]) -> str:
+            return "| " + " | ".join(map(_markdown, cells)) + " |"
+
+        rule = "|" + "---|" * self.labels + "--:|" * (len(self.header) - self.labels)
+        lines = [_markdown(self.caption), "", line(self.header), rule, *map(line, self.body)]
+        return "\n".join(lines) + "\n"
+
+    def latex(self) -> str:
+        def line(cells: Sequence[str]) -> str:
+            return " & ".join(map(_latex, cells)) + r" \\"
+
+        alignment = "l" * self.labels + "r" * (len(self.header) - self.labels)
+        lines = [
+            r"% Needs \usepackage{booktabs,adjustbox}",
+            r"\begin{table}",
+            rf"\centering\caption{{{_latex(self.caption)}}}",
+            r"\begin{adjustbox}{max width=\linewidth,max totalheight=0.85\textheight}",
+            rf"\begin{{tabular}}{{{alignment}}}",
+            *(r"\toprule", line(self.header), r"\midrule", *map(line, self.body), r"\bottomrule"),
+            *(r"\end{tabular}", r"\end{adjustbox}", r"\end{table}"),
+        ]
+        return "\n".join(lines) + "\n"
+
+    @classmethod
+    def from_markdown(cls, text: str) -> "Table":
+        """The inverse of `markdown`."""
+
+        def unescape(cell: str) -> str:
+            return re.sub(r"\\(.)", r"\1", cell)
+
+        caption, _, header, rule, *body = text.rstrip("\n").split("\n")
+        rows = [list(map(unescape, line[2:-2].split(" | "))) for line in [header, *body]]
+        return cls(rows[0], rows[1:], rule.count("---"), unescape(caption))
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: Sequence[str]) -> str:
+            return "<tr>" + "".join(f"<{tag}>{html.escape(c)}</{tag}>" for c in cells) + "</tr>"
+
+        body = "\n".join(line("td", row) for row in self.body)
+        return (
+            f"<p><em>{html.escape(self.caption)}</em></p>\n"
+            f"<table><thead>{line('th', self.header)}</thead><tbody>\n{body}\n</tbody></table>"
+        )
+
+    def __repr__(self) -> str:
+        return pd.DataFrame(self.body, columns=self.header).to_string(index=False)
+
+
+def _with_varying_settings(tidy: pd.DataFrame, down: list[str], across: list[str]) -> list[str]:
+    """Add the settings that differ within a cell, so that unlike results are never averaged."""
+    extra: list[str] = []
+    for name in _SETTING:
+        keys = [*extra, *down, *across, "seed"]
+        if name in tidy and name not in keys:
+            extra += [name] * int(tidy.groupby(keys, dropna=False)[name].nunique().max() > 1)
+    return extra + down
+
+
+def _published_values(id: str, tidy: pd.DataFrame) -> list[Any]:
+    """For each row, the published value of exactly that setting, if there is one."""
+    if id not in published_ids() or "metric" not in (theirs := published(id)):
+        return [math.nan] * len(tidy)
+    keys = [name for name in theirs if name != "value" and theirs[name].notna().all()]
+    if any(name not in tidy for name in keys):
+        return [math.nan] * len(tidy)
+    values = dict(zip(map(tuple, theirs[keys].map(_label).values), theirs["value"], strict=True))
+    return [values.get(tuple(row), math.nan) for row in tidy[keys].map(_label).values]
+
+
+def _summary(group: pd.DataFrame, digits: int) -> str:
+    values = group["value"].dropna()
+    if values.empty:
+        return "n/a"
+    several = "metric" not in group and group["seed"].nunique() == 1  # a list, not measurements
+    if several or not all(isinstance(value, Real) for value in values):
+        return ", ".join(dict.fromkeys(_cell(value, digits) for value in values))
+    mean, low, _ = interval(values.astype(float).groupby(group["seed"], dropna=False).mean())
+    counted = (values % 1 == 0).all() and not str(group.iloc[0].get("metric")).endswith("pct")
+    places = 0 if counted and float(mean).is_integer() else digits
+    text = _number(mean, places)
+    if not math.isnan(low) and (places or low != mean):
+        text += f" ± {_number(mean - low, places)}"
+    theirs = group["published"].dropna()
+    return text if theirs.empty else f"{text} (published {theirs.iloc[0]:.7g})"
+
+
+def _number(value: float, digits: int) -> str:
+    tiny = 1e-12 < abs(value) < 10.0 ** (1 - digits) / 2 and digits > 0
+    return f"{value:.2g}" if tiny else f"{value:z.{digits}f}"
+
+
+def _cell(value: Any, digits: int) -> str:
+    fractional = isinstance(value, float) and not math.isnan(value) and not value.is_integer()
+    return _number(value, digits) if fractional else _label(value)
+
+
+def _label(value: Any) -> str:
+    if pd.isna(value) is True:
+        return ""
+    return (
+        f"{float(value):.10g}"
+        if isinstance(value, Real) and type(value) is not bool
+        else str(value)
+    )
+
+
+def _markdown(text: str) -> str:
+    return re.sub(r"([\\`*\[\]<>|&$~]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(text.split()))
+
+
+def _latex(text: str) -> str:
+    return "".join(map(_latex_character, text))
+
+
+@cache
+def _latex_character(character: str) -> str:
+    if character in _LATEX:
+        return _LATEX[character]
+    name = unicodedata.name(character, "")
+    if " " <= character <= "~" or ("À" <= character <= "ÿ" and " WITH " in name):
+        return character
+    if name.startswith("GREEK SMALL LETTER") and len(name.split()) == 4 and "OMICRON" not in name:
+        return f"$\\{name.split()[-1].lower().replace('lamda', 'lambda')}$"
+    return {"–": "--", "—": "---", "’": "'"}.get(character, f"(U+{ord(character):04X})")

@@ -1,0 +1,131 @@
+"""One job's folder in the cache: locked while it is filled, sealed when whole, checked when read."""
+
+import json
+import shutil
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from fedlib.cohort import default_device
+from fedlib.errors import InputError
+from fedlib.files import sha256, write_text
+from fedlib.runs.job import CHECKPOINT, Job, Workspace
+from fedlib.runs.keys import key
+from fedlib.runs.machine import one_thread
+from fedlib.runs.store import Damaged
+
+FORMAT = 1
+
+
+@cache
+def _checksum(path: Path, size: int, changed: int) -> str:
+    """Memoised on the file's size and change time, so a process reads each file once."""
+    return sha256(path)
+
+
+def _fingerprint(path: Path) -> str:
+    status = path.stat()
+    return _checksum(path, status.st_size, status.st_ctime_ns)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A job and the folder for its result."""
+
+    job: Job[Any]
+    folder: Path
+
+    @classmethod
+    def of(cls, job: Job[Any], root: Path) -> "Entry":
+        return cls(job, root / f"jobs-v{FORMAT}" / key(job))
+
+    @property
+    def _seal(self) -> Path:
+        return self.folder / "entry.json"
+
+    @property
+    def _progress(self) -> Path:
+        return self.folder.with_suffix(".progress")
+
+    def whole(self) -> bool:
+        """Whether the result is there, exactly as it was written."""
+        try:
+            files = json.loads(self._seal.read_bytes())["files"]
+            return all(_fingerprint(self.folder / name) == files[name] for name in files)
+        except (OSError, ValueError, KeyError, TypeError):
+            return False
+
+    def damaged(self) -> bool:
+        """Whether a finished result has changed since."""
+        return self._seal.exists() and not self.whole()
+
+    def fraction(self) -> float:
+        """How far whoever is filling the entry has got."""
+        try:
+            return float(self._progress.read_text())
+        except (OSError, ValueError):
+            return 0.0
+
+    def fill(self, watch: Callable[[], None] = lambda: None) -> list[str]:
+        """Run the job, unless another process just has. Returns the warnings that it gave."""
+        if self.job.cacheable() and key(self.job) != self.folder.name:
+            raise InputError(
+                "A worker's copy of fedlib or of the data differs from the one that sent it this "
+                "job. Restart the kernel and the workers after editing either."
+            )
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        with (
+            FileLock(self.folder.with_suffix(".lock")),
+            warnings.catch_warnings(record=True) as log,
+        ):
+            if not self.whole():
+                if self._seal.exists():
+                    self._discard("its files have changed")
+                try:
+                    self._run(watch)
+                except Damaged as error:
+                    self._discard(str(error))
+                    self._run(watch)
+        return [str(warning.message) for warning in log]
+
+    def _discard(self, why: str) -> None:
+        message = f"The cache entry {self.folder.name} is damaged ({why}). It was recomputed."
+        warnings.warn(message, stacklevel=1)
+        shutil.rmtree(self.folder)
+
+    def _run(self, watch: Callable[[], None]) -> None:
+        self.folder.mkdir(exist_ok=True)
+        for scratch in self.folder.rglob(".*.tmp*"):  # left by a kill
+            scratch.unlink()
+        reported = 0.0
+
+        def progress(fraction: float) -> None:
+            nonlocal reported
+            if time.monotonic() - reported > 0.5:
+                reported = time.monotonic()
+                with suppress(OSError):
+                    self._progress.write_text(str(float(fraction)))
+                watch()
+
+        def locate(other: Job[Any]) -> Path:
+            return self.folder.with_name(key(other))
+
+        with one_thread():
+            self.job.run(Workspace(self.folder, default_device(), progress, locate))
+        checkpoint = self.folder / CHECKPOINT
+        files = {
+            path.relative_to(self.folder).as_posix(): _fingerprint(path)
+            for path in sorted(self.folder.rglob("*"))
+            if path.is_file() and path != checkpoint
+        }
+        seal = {"format": FORMAT, "job": repr(self.job), "files": files}
+        write_text(self._seal, json.dumps(seal, indent=1))
+        checkpoint.unlink(missing_ok=True)
+        self._progress.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""The kinds of training job, each a frozen spec."""

@@ -1,0 +1,76 @@
+"""The hardware: how many workers it takes, how each is set up, and how to name it."""
+
+import ctypes
+import os
+import platform
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+from threadpoolctl import threadpool_limits
+
+from fedlib.errors import InputError
+
+_WORKER_BYTES = 2 * 2**30
+
+
+def workers() -> int:
+    """`FEDLIB_WORKERS`, else one for a GPU, else one per core that memory allows."""
+    if asked := os.environ.get("FEDLIB_WORKERS"):
+        if not asked.isdecimal() or int(asked) < 1:
+            raise InputError(f"FEDLIB_WORKERS is {asked!r}. Set it to a whole number from 1 up.")
+        return int(asked)
+    if torch.cuda.is_available():
+        return 1
+    from joblib import cpu_count
+
+    return max(1, min(cpu_count(), psutil.virtual_memory().total // _WORKER_BYTES))
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Compute the same way wherever a job runs: threads and cuDNN's choices change rounding."""
+    keep_freed_memory()
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with threadpool_limits(1), torch.backends.cudnn.flags(enabled=True, deterministic=True):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each step's activations to the system and faulting them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 * 2**20)
+        libc.mallopt(trim_threshold, 512 * 2**20)
+
+
+def exit_with(parent: int) -> None:
+    """End this process when `parent` ends, even if that is killed outright."""
+
+    def watch() -> None:
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(parent)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def hardware() -> str:
+    """The processor, its cores, the memory and the GPU, in words."""
+    name = platform.processor() or platform.machine()
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        name = next(line.partition(":")[2].strip() for line in lines if "model name" in line)
+    text = f"{name}, {os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB"
+    return f"{text}, {torch.cuda.get_device_name()}" if torch.cuda.is_available() else text

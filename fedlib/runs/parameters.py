@@ -1,0 +1,74 @@
+"""Values as users type them, in YAML files and on the command line."""
+
+import re
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fedlib.errors import InputError
+
+TEXT = ("profile", "dataset", "out")  # parameters that stay as typed, however they look
+_MOST_BYTES = 2**20
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML without its surprises: `1e-3` is a number, `010` is ten, and a key appears once."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                raise yaml.MarkedYAMLError(
+                    problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
+                )
+        return super().construct_mapping(node, deep)
+
+    def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
+        return int(node.value) if re.fullmatch(r"[-+]?\d+(_\d+)*", node.value) else node.value
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
+for _tag, _pattern, _first in (
+    ("int", r"[-+]?\d+$", "-+0123456789"),
+    ("float", r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$", "-+.0123456789"),
+    ("null", r"None$", "N"),
+):
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(_pattern), list(_first))
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """A file of `name: value` lines, in UTF-8 or UTF-16."""
+    try:
+        if path.stat().st_size > _MOST_BYTES:
+            raise InputError(f"{path} is over 1 MB, too large for settings. Check the path.")
+        content = yaml.load(path.read_bytes(), _Loader)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(
+            f"{path}{line}: {error.problem}. Write `name: value` lines, indented with spaces."
+        ) from error
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
+    if not isinstance(content, dict) or not content:
+        raise InputError(f"{path} holds no settings. Write `name: value` lines.")
+    return {str(name): value for name, value in content.items()}
+
+
+def meant(name: str, value: Any) -> Any:
+    """What a parameter means. Papermill leaves `false`, `1e-3` and `[1, 2]` as text."""
+    if name in TEXT:
+        return None if value is None else str(value)
+    if isinstance(value, list | tuple | range):
+        return [meant(name, item) for item in value]
+    if isinstance(value, str):
+        try:
+            parsed = yaml.load(value, _Loader)
+        except yaml.YAMLError:
+            return value
+        if isinstance(parsed, bool | int | float | list) or value in ("null", "None"):
+            return parsed
+    return value

@@ -1,0 +1,37 @@
+"""Where the notebooks are, and where results go."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fedlib.files import safe_name
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def checkout() -> Path | None:
+    """The folder with editable notebooks that the caller is in, else the one fedlib runs from."""
+    for folder in (Path.cwd(), *Path.cwd().parents, _PACKAGE.parent):
+        if (folder / "notebooks" / "00_overview.ipynb").is_file():
+            return folder
+    return None
+
+
+def notebook_folder() -> Path:
+    """A checkout's notebooks, edits included, else the packaged ones."""
+    root = checkout()
+    return root / "notebooks" if root else _PACKAGE / "_notebooks"
+
+
+def default_out(profile: str, changes: Mapping[str, Any]) -> Path:
+    """`results/<profile>`, with a suffix for each override so that none replaces a plain run."""
+    parts = [profile]
+    for name, value in sorted(changes.items(), key=lambda item: (item[0] != "dataset", item[0])):
+        if name == "dataset" and value is not None:
+            parts.append(Path(value).stem)
+        elif value is not None:
+            values = "_".join(map(str, value)) + "_" if isinstance(value, list) else value
+            parts.append(f"{name}{values}")
+    root = os.environ.get("FEDLIB_RESULTS") or (checkout() or Path.cwd()) / "results"
+    return Path(root) / safe_name("-".join(parts))

@@ -1,0 +1,122 @@
+"""Profiles: the settings of a whole reproduction, and a user's changes to them."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import is_dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, ValidationError, create_model, field_validator
+
+from fedlib.errors import InputError, unknown
+from fedlib.runs.parameters import read_yaml
+from fedlib.runs.section import Section
+
+FOLDER = Path(__file__).parents[1] / "profiles"
+NAMES = ("smoke", "quick", "standard", "paper")
+_MOST_SEEDS = 1000
+
+
+class Profile(Section):
+    """Everything that decides a reproduction's results."""
+
+    format: Literal[1] = 1
+    name: str
+    dataset: str
+    seeds: tuple[Annotated[int, Field(ge=0)], ...] = Field(min_length=1, max_length=_MOST_SEEDS)
+    oneshot: Any = None
+    dense: Any = None
+    privacy: Any = None
+    coverage: Any = None
+    personal: Any = None
+
+    @field_validator("seeds", mode="before")
+    @classmethod
+    def _count_or_list(cls, seeds: Any) -> Any:
+        if isinstance(seeds, str) and "," in seeds:
+            return seeds.strip(",").split(",")
+        return range(min(seeds, _MOST_SEEDS + 1)) if type(seeds) is int else seeds
+
+    @field_validator("seeds")
+    @classmethod
+    def _distinct(cls, seeds: tuple[int, ...]) -> tuple[int, ...]:
+        if len(set(seeds)) < len(seeds):
+            raise ValueError("A repeated seed would narrow the intervals; give each once")
+        return seeds
+
+
+def load_profile(name: str | Path | None = None) -> Profile:
+    """A profile by name or file; by default `FEDLIB_PROFILE`'s, else `quick`."""
+    name = str(name or os.environ.get("FEDLIB_PROFILE") or "quick")
+    label = name if name in NAMES else Path(name).stem
+    if label in NAMES and name not in NAMES:
+        label += "-custom"  # a user's file never writes over a built-in profile's results
+    return _validate(_read(name, Path(), ()) | {"name": label}, f"Profile {name}")
+
+
+def _read(name: str, beside: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
+    path = FOLDER / f"{name}.yaml" if name in NAMES else beside / Path(name).expanduser()
+    if not path.suffix and not path.is_file():
+        raise unknown("profile", name, [*NAMES, "or the path of a YAML file"])
+    if path.resolve() in seen:
+        raise InputError(f"Profile {path} extends itself. Point `extends` at another profile.")
+    settings = read_yaml(path)
+    if name in NAMES:
+        for part in FOLDER.glob(f"{name}.*.yaml"):
+            settings |= read_yaml(part)
+    if parent := settings.pop("extends", None):
+        return _merge(_read(str(parent), path.parent, (*seen, path.resolve())), settings)
+    return settings
+
+
+def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for name, value in changes.items():
+        nested = isinstance(value, dict) and isinstance(base.get(name), dict)
+        merged[name] = _merge(base[name], value) if nested else value
+    return merged
+
+
+def override(profile: Profile, sections: Sequence[str], changes: Mapping[str, Any]) -> Profile:
+    """Replace every setting of each name, at any depth of the given sections. None is no change."""
+    changes = {name: value for name, value in changes.items() if value is not None}
+
+    def change(name: str, old: Any) -> Any:
+        if name not in changes:
+            return plain(old)
+        listed = isinstance(old, tuple) and not isinstance(changes[name], list | tuple)
+        return [changes[name]] if listed else changes[name]
+
+    def plain(node: Any) -> Any:
+        if isinstance(node, BaseModel) or is_dataclass(node):
+            return {name: change(name, value) for name, value in vars(node).items()}
+        if isinstance(node, Mapping):
+            return {name: plain(value) for name, value in node.items()}
+        if isinstance(node, tuple) and node and isinstance(node[0], BaseModel):
+            rows = [plain(row) for row in node]
+            return [row for index, row in enumerate(rows) if row not in rows[:index]]
+        return node
+
+    settings = dict(profile) | {name: plain(getattr(profile, name)) for name in sections}
+    settings |= {name: changes[name] for name in ("dataset", "seeds") if name in changes}
+    given = ", ".join(f"{name} = {value!r}" for name, value in changes.items())
+    return _validate(settings, f"Profile {profile.name} with {given}")
+
+
+def _validate(settings: dict[str, Any], source: str) -> Profile:
+    fields: Any = {}
+    for name in ("oneshot", "dense", "privacy", "coverage", "personal"):
+        if isinstance(settings.get(name), dict):
+            try:
+                module = import_module(f"fedlib.runs.settings.{name}")
+                getattr(module, name.capitalize()).model_validate(settings[name])
+            except Exception as error:
+                if name in os.environ.get("FEDLIB_STRICT", name):
+                    print(f"section {name}: {error}"[:600])
+                continue
+            fields[name] = (getattr(module, name.capitalize()), ...)
+    try:
+        return create_model("Profile", __base__=Profile, **fields).model_validate(settings)
+    except ValidationError as error:
+        raise InputError(f"{source}: {error}") from None

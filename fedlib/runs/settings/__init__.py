@@ -1,0 +1,1 @@
+"""The schema of each section of a profile."""

@@ -1,0 +1,139 @@
+"""Run one notebook at every point of a grid, and gather its tables."""
+
+import hashlib
+import itertools
+import json
+import math
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fedlib.data import load_dataset
+from fedlib.errors import InputError, RunFailed
+from fedlib.files import csv_text, sha256, write_text
+from fedlib.runs import machine, manifest
+from fedlib.runs.compute import cluster, in_order
+from fedlib.runs.keys import library_hash
+from fedlib.runs.notebook import Notebook
+from fedlib.runs.parameters import meant, read_yaml
+from fedlib.runs.places import default_out
+from fedlib.runs.plans import planned
+from fedlib.runs.threads import side_by_side
+
+_MOST_POINTS = 10_000
+
+
+@dataclass(frozen=True)
+class Point:
+    """One setting of the parameters. `stamp` identifies everything that its results depend on."""
+
+    parameters: dict[str, Any]
+    folder: Path
+    stamp: str
+
+    def finished(self) -> bool:
+        mark = self.folder / "finished"
+        return mark.exists() and mark.read_text() == self.stamp
+
+
+def read_grid(path: Path) -> list[dict[str, Any]]:
+    """Every combination of the listed values. A flat list of `seeds` is one value."""
+    axes = {}
+    for name, value in read_yaml(path).items():
+        if name == "out":
+            raise InputError(f"{path} sets `out`, which the sweep chooses. Use --out instead.")
+        several = isinstance(value, list)
+        if several and name == "seeds" and not any(isinstance(item, list) for item in value):
+            several = False
+        if value == [] or isinstance(value, dict):
+            raise InputError(f"{path} gives {name} no values. List them, as in `{name}: [1, 2]`.")
+        values = [meant(name, item) for item in (value if several else [value])]
+        axes[name] = list({repr(item): item for item in values}.values())
+    if (count := math.prod(map(len, axes.values()))) > _MOST_POINTS:
+        raise InputError(f"{path} has {count:,} points. Split it into grids of {_MOST_POINTS:,}.")
+    return [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]
+
+
+def sweep(notebook: Notebook, grid: list[dict[str, Any]], out: Path) -> Path:
+    """Run the unfinished points and write `sweep.csv`. Failures are raised at the end."""
+    points = [_point(notebook, parameters, out) for parameters in grid]
+    todo = [point for point in points if not point.finished()]
+    print(f"{len(points)} points, {len(points) - len(todo)} already finished", file=sys.stderr)
+    workers = machine.workers()
+    if address := os.environ.get("FEDLIB_SCHEDULER"):
+        with cluster(address) as client:
+            workers = max(workers, min(len(client.nthreads()), 4 * workers))  # kernels mostly wait
+    slots = max(1, min(workers, len(todo)))
+    os.environ["FEDLIB_WORKERS"] = str(workers // slots)
+
+    def execute(point: Point) -> None:
+        (point.folder / "finished").unlink(missing_ok=True)
+        notebook.execute(point.parameters, point.folder)
+        write_text(point.folder / "finished", point.stamp)
+
+    failures = 0
+    with closing(side_by_side(execute, todo, slots)) as outcomes:
+        for number, (point, error) in enumerate(outcomes, 1):
+            failures += error is not None
+            print(f"[{number}/{len(todo)}] {point.folder.name}: {error or 'done'}", file=sys.stderr)
+
+    tables = [table for point in points if point.finished() for table in _tables(point)]
+    if tables:
+        write_text(out / "sweep.csv", csv_text(pd.concat(tables)))
+    if failures:
+        kept = f"{out / 'sweep.csv'} holds the others. " * bool(tables)
+        raise RunFailed(f"{failures} of {len(points)} points failed. {kept}Rerun to retry.")
+    if not tables:
+        raise InputError(f"{notebook.name} wrote no table to gather. Keep one with `run.table`.")
+    return out / "sweep.csv"
+
+
+def _point(notebook: Notebook, parameters: dict[str, Any], out: Path) -> Point:
+    profile = notebook.resolve(parameters)
+    jobs = [
+        entry.folder.name for wave in in_order(planned(notebook.name, profile)) for entry in wave
+    ]
+    identity = [
+        *(notebook.code, parameters, profile.model_dump(mode="json"), library_hash(), jobs),
+        load_dataset(profile.dataset).checksum,
+        [_contents(value) for name, value in parameters.items() if name != "profile"],
+    ]
+    # The hash keeps apart points whose names agree, such as two files called data.npz.
+    name = default_out("point", _labels(parameters)).name[:60]
+    return Point(parameters, out / "points" / f"{name}-{_hash(parameters)[:8]}", _hash(identity))
+
+
+def _contents(value: Any) -> list[str]:
+    """The checksums of the file or folder that a parameter names, if it names one."""
+    if not isinstance(value, str) or not value.strip("./") or not os.path.exists(value):  # noqa: PTH110
+        return []
+    return [
+        sha256(path) for path in [Path(value), *sorted(Path(value).glob("*"))] if path.is_file()
+    ]
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def _labels(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: Path(v).name if isinstance(v, str) else v for k, v in parameters.items()}
+
+
+def _tables(point: Point) -> list[pd.DataFrame]:
+    """A point's tables, each led by the parameters and its own id."""
+    lead = {f"param_{name}": str(value) for name, value in point.parameters.items()}
+    ids = [id for record in manifest.read(point.folder).values() for id in record["outputs"]]
+    paths = {id: point.folder / "tables" / f"{id}.csv" for id in ids}
+    tables = []
+    for id, path in paths.items():
+        if path.exists():
+            table = pd.read_csv(path, dtype=str, keep_default_na=False)
+            tables.append(pd.DataFrame(lead | {"table": id}, table.index).join(table, rsuffix="_"))
+    return tables
