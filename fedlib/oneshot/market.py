@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedlib.errors import choose
+from fedlib.oneshot.select import PUBLISHED, Selection, Settings, dedes
 from fedlib.oneshot.voting import vote
 
 
@@ -72,6 +73,17 @@ class Market:
         if layer == "last_layer":
             return [np.concatenate([weight.ravel(), bias]) for weight, bias in heads]
         return choose("layer", layer, {"last_layer": [], **self.layers})
+
+    def dedes(
+        self,
+        K: int,
+        rng: np.random.Generator,
+        settings: Settings = PUBLISHED,
+        layer: str = "last_layer",
+    ) -> Selection:
+        """Run DeDES on what the server sees."""
+        vectors = self.vectors(layer)
+        return dedes(vectors, self.scores, self.sizes, K, rng, settings, self.architectures)
 
     def accuracy(self, team: Sequence[int] | np.ndarray) -> float:
         """The test accuracy, in percent, of a team's vote."""

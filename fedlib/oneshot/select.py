@@ -114,7 +114,7 @@ def dedes(
     if len(readmitted):
         _warn(
             f"Only {K - len(readmitted)} models reach the threshold {delta:.4g}, fewer than "
-            f"K = {K}, so the next best {len(readmitted)} were readmitted. Lower s or K to avoid it."
+            f"K = {K}, so the next best {len(readmitted)} were readmitted. Lower s or K."
         )
     if len(set(_groups(vectors, kept, architectures))) > 1:
         _warn(

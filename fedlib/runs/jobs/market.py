@@ -1,0 +1,255 @@
+"""The job that trains a market, cohort by cohort, and records what selection and reports need."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from fedlib.cohort import Network, Pool, cohort_size, evaluate, predict
+from fedlib.data import Split, class_counts, load_dataset, partition
+from fedlib.errors import InputError, choose
+from fedlib.files import atomic, write_text
+from fedlib.models import build, named_layers
+from fedlib.oneshot.market import Market
+from fedlib.oneshot.training import layer_columns, random_columns, train_clients
+from fedlib.runs import store
+from fedlib.runs.job import Cost, Job, Workspace
+from fedlib.seeds import stream
+
+FORMAT = 1
+_LOGITS_AT_ONCE = 2**24
+
+
+@dataclass(frozen=True)
+class MarketJob(Job[Market]):
+    """m clients each train a model and upload it. The training defaults are the paper's."""
+
+    dataset: str
+    seed: int
+    partition: str
+    m: int
+    model: tuple[str, ...] = ("lenet",)  # several make a mixed market: clients take them in turn
+    k: int | None = None  # classes per client under noniid-lk; None is the dataset's default
+    samples: int | None = None  # mean samples per client; None deals out the whole dataset
+    least: int | None = None  # the smallest client; None is the partition's default
+    epochs: int = 200
+    batch_size: int = 128
+    lr: float = 0.1
+    momentum: float = 0.9
+    weight_decay: float = 5e-4
+    l1: float = 0.0
+    shared_start: bool = False  # one initial model for all, instead of one each
+    oracle: bool = False  # one client holds everybody's data
+    test_images: int | None = None  # caps on the images that every model predicts
+    validation_images: int | None = 0
+    probabilities: bool = False  # keep log-probabilities as well as predicted classes
+    layers: tuple[str, ...] = ()  # named layers to keep, besides the last
+    checkpoints: bool = True  # False keeps representations and predictions only
+
+    code = ("oneshot/training.py",)
+
+    def __post_init__(self) -> None:
+        names = (self.model,) if isinstance(self.model, str) else tuple(self.model)
+        object.__setattr__(self, "model", names)
+
+    def splits(self) -> list[Split]:
+        """Each client's training, validation and test indices."""
+        rng = stream(self.seed, "partition", self.partition)
+        options: dict[str, Any] = {"k": self.k, "samples": self.samples, "least": self.least}
+        return partition(load_dataset(self.dataset), self.partition, self.m, rng, **options)
+
+    def cost(self) -> Cost:
+        data = load_dataset(self.dataset)
+        total = min(len(data.y), self.m * (self.samples or len(data.y)))
+        caps = [(self.test_images, 0.2 * total), (self.validation_images, 0.1 * total)]
+        shown = sum(held if cap is None else min(cap, held) for cap, held in caps)
+        models = 1 if self.oracle else self.m
+        inferences = total * (0.1 * self.epochs + 0.2) + models * shown
+        share = self.checkpoints + 0.1 * len(self.layers) + 0.01  # of a model; 0.01 is its head
+        weights = np.mean([_model_bytes(name, data.shape, data.classes) for name in self.model])
+        kept = shown * (1 + 2 * data.classes * self.probabilities) + share * weights
+        return Cost(
+            model=self.model[-1],
+            dataset=self.dataset,
+            samples=int(0.7 * total * self.epochs + 0.3 * inferences),
+            bytes=int(models * kept),
+        )
+
+    def run(self, work: Workspace) -> None:
+        data, splits = load_dataset(self.dataset), self.splits()
+        if self.oracle:
+            parts = zip(*((s.train, s.val, s.test) for s in splits), strict=True)
+            splits = [Split(*map(np.concatenate, parts))]
+        shown = {
+            "test": self._sample([s.test for s in splits], self.test_images, "test"),
+            "validation": self._sample([s.val for s in splits], self.validation_images, "val"),
+        }
+        images = {part: data.images(of["indices"]).to(work.device) for part, of in shown.items()}
+        cohorts = self._cohorts(splits, work.device)
+        weights = np.array([len(s.train) for s in splits], float)
+        state = work.resume() or {"done": 0, "listing": [], "averages": {}}
+
+        for name, net, clients in cohorts[state["done"] :]:
+            models, record = self._train(name, net, clients, [splits[c] for c in clients], work)
+            for part, x in images.items():
+                record |= self._predict(net, models, x, part)
+            for row in np.flatnonzero(~record["diverged"]) if self.checkpoints else ():
+                file = f"client-{clients[row]}.safetensors"
+                _save_checkpoint(net, models[row], work.folder / "market" / file)
+                line = f"{file},{record['scores'][row]},{record['sizes'][row]},{name}"
+                state["listing"].append([int(clients[row]), line])
+            if len(set(self.model)) == 1 and not self.oracle:
+                _fold(state["averages"], net, models, record["sizes"], record["diverged"])
+            work.save(f"cohort-{state['done']}", record)
+            state["done"] += 1
+            work.checkpoint(state)
+            finished = np.concatenate([clients for _, _, clients in cohorts[: state["done"]]])
+            work.progress(weights[finished].sum() / weights.sum())
+
+        averages = {}
+        for method, (row, _) in state["averages"].items():
+            found = self._predict(cohorts[0][1], row[None].to(work.device), images["test"], "test")
+            averages[method] = found["test_labels"][0]
+        if self.checkpoints:
+            lines = [
+                "file,score,size,architecture",
+                *(line for _, line in sorted(state["listing"])),
+            ]
+            write_text(work.folder / "market" / "market.csv", "\n".join(lines) + "\n")
+        summary = {"format": FORMAT, "cohorts": len(cohorts), "layers": list(self.layers)}
+        work.save("summary", summary | shown | {"averages": averages})
+
+    def load(self, folder: Path) -> Market:
+        record = store.load(folder / "summary")
+        record["groups"] = [store.load(folder / f"cohort-{i}") for i in range(record["cohorts"])]
+        where = f"the {self.partition} market of {self.m} with seed {self.seed}"
+        if all(group["diverged"].all() for group in record["groups"]):
+            raise InputError(f"Every client of {where} diverged. Lower lr, which is {self.lr}.")
+        market = Market.assemble(record, folder / "market" if self.checkpoints else None)
+        if market.diverged:
+            names = ", ".join(map(str, market.diverged))
+            warnings.warn(f"Left out of {where}, having diverged: client {names}.", stacklevel=2)
+        return market
+
+    def _initial(self, name: str, client: int) -> torch.nn.Module:
+        data = load_dataset(self.dataset)
+        rng = stream(self.seed, "initial", name, "shared" if self.shared_start else client)
+        return build(name, data.shape, data.classes, rng)
+
+    def _sample(self, shards: list[np.ndarray], cap: int | None, part: str) -> dict[str, Any]:
+        """The union of the clients' shards, or a random `cap` of its images."""
+        indices = np.concatenate(shards)
+        owners = np.repeat(np.arange(len(shards)), [len(shard) for shard in shards])
+        drawn = np.sort(stream(self.seed, "shown", part).permutation(len(indices))[:cap])
+        truth = load_dataset(self.dataset).y[indices[drawn]]
+        return {"indices": indices[drawn], "owners": owners[drawn], "truth": truth}
+
+    def _cohorts(
+        self, splits: Sequence[Split], device: torch.device
+    ) -> list[tuple[str, Network, np.ndarray]]:
+        """Clients of one architecture and similar size train together."""
+        example = load_dataset(self.dataset).images(np.arange(2)).to(device)
+        by_size = np.argsort([-len(split.train) for split in splits], kind="stable")
+        cohorts = []
+        for name in dict.fromkeys(self.model):
+            net = Network(self._initial(name, 0), example)
+            clients = np.array([c for c in by_size if self.model[c % len(self.model)] == name])
+            size = cohort_size(net, self.batch_size)
+            cohorts += [(name, net, clients[i : i + size]) for i in range(0, len(clients), size)]
+        return cohorts
+
+    def _train(
+        self, name: str, net: Network, clients: np.ndarray, splits: list[Split], work: Workspace
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """One cohort's best models, and what is recorded about each."""
+        data = load_dataset(self.dataset)
+        columns = {layer: self._columns(name, net, layer) for layer in self.layers}
+        parts = [part for s in splits for part in (s.train, s.val, s.test)]
+        indices = np.concatenate(parts)
+        pool = Pool(data.images(indices).to(work.device), data.labels(indices).to(work.device))
+        shards = np.split(np.arange(len(indices)), np.cumsum([len(part) for part in parts])[:-1])
+        uploads = train_clients(
+            net,
+            torch.stack([net.flatten(self._initial(name, c)) for c in clients]).to(work.device),
+            pool,
+            shards[0::3],
+            shards[1::3],
+            [stream(self.seed, "train", c) for c in clients],
+            epochs=self.epochs,
+            batch_size=self.batch_size,
+            lr=self.lr,
+            momentum=self.momentum,
+            weight_decay=self.weight_decay,
+            l1=self.l1,
+        )
+        rows = uploads.models.cpu()
+        states = [net.unflatten(row) for row in rows]
+        return uploads.models, {
+            "architecture": name,
+            "clients": clients,
+            "diverged": uploads.diverged,
+            "scores": uploads.score_curves.max(axis=1),
+            "sizes": np.array([len(s.train) for s in splits]),
+            "counts": class_counts(data, splits),
+            "own_accuracy": evaluate(net, uploads.models, pool, shards[2::3]).accuracy,
+            "upload_bytes": np.full(len(rows), sum(t.nbytes for t in states[0].values())),
+            "loss_curves": uploads.loss_curves,
+            "score_curves": uploads.score_curves,
+            "head_weights": np.stack([state[f"{net.head}.weight"].numpy() for state in states]),
+            "head_biases": np.stack([state[f"{net.head}.bias"].numpy() for state in states]),
+            **{f"layer_{layer}": rows.numpy().take(at, axis=1) for layer, at in columns.items()},
+        }
+
+    def _columns(self, name: str, net: Network, layer: str) -> np.ndarray:
+        if layer == "rnd_layer":
+            return random_columns(net, stream(self.seed, "rnd_layer"))
+        prefixes = {**named_layers(name), "rnd_layer": ""}
+        return layer_columns(net, choose(f"layer of {name}", layer, prefixes))
+
+    def _predict(self, net: Network, models: Tensor, x: Tensor, part: str) -> dict[str, np.ndarray]:
+        classes = load_dataset(self.dataset).classes
+        labels = np.empty((len(models), len(x)), np.min_scalar_type(classes))
+        soft = np.empty((len(models), len(x) * self.probabilities, classes), np.float16)
+        step = max(1, _LOGITS_AT_ONCE // (len(models) * classes))
+        for i in range(0, len(x), step):
+            logits = predict(net, models, x[i : i + step])
+            labels[:, i : i + step] = logits.argmax(dim=2).cpu().numpy()
+            if self.probabilities:
+                soft[:, i : i + step] = logits.log_softmax(dim=2).clamp(min=-6e4).cpu().numpy()
+        kept = {f"{part}_log_probabilities": soft} if self.probabilities else {}
+        return {f"{part}_labels": labels, **kept}
+
+
+@cache
+def _model_bytes(name: str, shape: tuple[int, ...], classes: int) -> int:
+    return sum(t.nbytes for t in build(name, shape, classes, stream(0)).state_dict().values())
+
+
+def _save_checkpoint(net: Network, row: Tensor, path: Path) -> None:
+    tensors = {key: tensor.clone().contiguous() for key, tensor in net.unflatten(row.cpu()).items()}
+    with atomic(path) as scratch:
+        scratch.write_bytes(save(tensors))
+
+
+def _fold(
+    averages: dict[str, Any], net: Network, models: Tensor, sizes: np.ndarray, diverged: np.ndarray
+) -> None:
+    """Add a cohort to FedAvg's and MeanAvg's running averages, each kept with its total weight."""
+    sound = np.flatnonzero(~diverged)
+    if not len(sound):
+        return
+    for method, weights in {"FedAvg": sizes[sound], "MeanAvg": np.ones(len(sound))}.items():
+        rows = [models[i] for i in sound]
+        shares = [float(weight) for weight in weights]
+        if method in averages:
+            rows.append(averages[method][0].to(models.device))
+            shares.append(averages[method][1])
+        mean = net.average(torch.stack(rows), torch.tensor(shares, device=models.device))
+        averages[method] = [mean.cpu(), sum(shares)]
