@@ -21,7 +21,7 @@ CLASSES = {
 
 
 def read(label: str, split: str) -> Dataset:
-    path = fetch.obtain(label, "emnist", ARCHIVE.url, ARCHIVE.check, "EMNIST/raw")
+    path = fetch.obtain(label, ARCHIVE, "emnist", "EMNIST/raw")
     with zipfile.ZipFile(path) as archive:
         parts = [
             gzip.decompress(archive.read(f"gzip/emnist-{split}-{part}-{kind}-ubyte.gz"))

@@ -12,12 +12,12 @@ from fedlib.data.sources import fetch
 from fedlib.errors import InputError
 
 FOLDER = "femnist"
-URL = (
-    "https://huggingface.co/datasets/flwrlabs/femnist/resolve/main/data/"
-    "train-00000-of-00001.parquet"
+PARQUET = fetch.Remote(
+    "https://huggingface.co/datasets/flwrlabs/femnist/resolve/"
+    "df739a2b09df2b5cc1ec93107659b9a9a8566487/data/train-00000-of-00001.parquet",
+    "cdb389c8d41d5facab79a4a8d452724c30d9c629a1c1e0b1e9ae9de2c633522b",
 )
 CLASSES = tuple(digits + ascii_uppercase + ascii_lowercase)
-COLUMNS = ["image", "writer_id", "character"]
 
 
 def read(label: str) -> Dataset:
@@ -57,32 +57,16 @@ def _from_parquet(label: str) -> Dataset:
         ) from None
     from PIL import Image
 
-    path = fetch.obtain(label, FOLDER, URL, _check)
-    table = parquet.read_table(path, columns=COLUMNS)
+    table = parquet.read_table(fetch.obtain(label, PARQUET, FOLDER))
     pixels = np.empty((len(table), 1, 28, 28), np.uint8)
-    try:
-        for i, image in enumerate(table["image"]):
-            pixels[i, 0] = Image.open(io.BytesIO(image["bytes"].as_py())).convert("L")
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path}: image {i} is damaged ({error}). Delete the file.") from None
+    for i, image in enumerate(table["image"]):
+        pixels[i, 0] = Image.open(io.BytesIO(image["bytes"].as_py())).convert("L")
     writers = table["writer_id"].to_pylist()
     shuffled = np.random.RandomState(0).permutation(len(table))  # a stream that NumPy never changes
     by_writer = shuffled[np.argsort(np.array(writers)[shuffled], kind="stable")]
     tested = np.zeros(len(table), bool)
     tested[by_writer[9::10]] = True
     return _dataset(label, pixels, table["character"].to_numpy(), writers, tested)
-
-
-def _check(path: Path) -> None:
-    """No checksum of this copy is known, but Parquet ends with its index, so a cut one fails."""
-    import pyarrow.parquet as parquet
-
-    try:
-        columns = parquet.read_schema(path).names
-    except (ValueError, OSError) as error:
-        raise fetch.WrongFile(f"it is not a whole Parquet file: {error}") from None
-    if missing := [column for column in COLUMNS if column not in columns]:
-        raise fetch.WrongFile(f"it has no column {missing[0]!r}")
 
 
 def _dataset(

@@ -4,7 +4,7 @@ import http.client
 import os
 import urllib.request
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,27 +90,32 @@ def only_fetcher(folder: str) -> Iterator[Path]:
         ) from None
 
 
-def obtain(label: str, folder: str, url: str, check: Callable[[Path], None], *others: str) -> Path:
-    """The path of a checked copy of the file at `url`, downloaded unless it is already here."""
-    name = url.rpartition("/")[2]
-    damaged = False
-    for path in (place / name for place in places(folder, *others)):
+def find(remote: Remote, folder: str, *others: str) -> Path | None:
+    """A checked copy of the file that is already on this machine."""
+    for path in (place / remote.name for place in places(folder, *others)):
         if path.is_file():
             try:
-                check(path)
+                remote.check(path)
                 return path
             except WrongFile as problem:
                 reject(path, folder, problem)
-                damaged = True
+    return None
+
+
+def obtain(label: str, remote: Remote, folder: str, *others: str) -> Path:
+    """A checked copy of the file, downloaded unless it is already on this machine."""
+    if found := find(remote, folder, *others):
+        return found
     with only_fetcher(folder) as target:
-        path = target / name
-        if damaged or not path.is_file():  # else another process fetched it while we waited
-            try:
-                with atomic(path) as scratch:
-                    download(url, scratch)
-                    check(scratch)
-            except WrongFile as problem:
-                raise unavailable(label, folder, name, [failure(url, problem)]) from None
+        path = target / remote.name
+        if path.is_file() and sha256(path) == remote.sha256:  # fetched while we waited
+            return path
+        try:
+            with atomic(path) as scratch:
+                download(remote.url, scratch)
+                remote.check(scratch)
+        except WrongFile as problem:
+            raise unavailable(label, folder, remote.name, [failure(remote.url, problem)]) from None
     return path
 
 

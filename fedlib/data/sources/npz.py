@@ -11,7 +11,7 @@ from numpy.lib import format as npy
 from numpy.typing import ArrayLike
 
 from fedlib.data.dataset import Dataset
-from fedlib.errors import InputError, unknown
+from fedlib.errors import InputError
 
 ARRAYS = ("x_train", "y_train", "x_test", "y_test", "client_train", "client_test")
 MAX_VALUES = 2**32  # in one array: 16 GiB as float32, over six times all of FEMNIST
@@ -65,8 +65,9 @@ def from_arrays(arrays: Mapping[str, ArrayLike], name: str = "your data") -> Dat
 
 def _check_names(names: list[str]) -> None:
     for key in names:  # other arrays are ignored, but X_test is surely meant for us
-        if key not in ARRAYS and key.lower().replace("clients", "client") in ARRAYS:
-            raise unknown("array", key, ARRAYS)
+        meant = key.lower().replace("clients", "client")
+        if meant in ARRAYS and meant not in names:
+            raise InputError(f"There is an array {key}, but no {meant}. Rename it.")
     needed = ["x_train", "y_train"]
     if {"x_test", "y_test", "client_test"} & set(names):
         needed += ["x_test", "y_test"]

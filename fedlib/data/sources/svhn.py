@@ -20,7 +20,7 @@ FILES = (
 def read(label: str) -> Dataset:
     from scipy.io import loadmat
 
-    parts = [loadmat(fetch.obtain(label, "svhn", file.url, file.check)) for file in FILES]
+    parts = [loadmat(fetch.obtain(label, file, "svhn")) for file in FILES]
     pixels = np.concatenate([part["X"].transpose(3, 2, 0, 1) for part in parts])
     y = np.concatenate([part["y"].ravel() for part in parts]).astype(np.int64) % 10  # 10 means 0
     return Dataset(label, np.ascontiguousarray(pixels), y, len(parts[0]["y"]), tuple("0123456789"))
