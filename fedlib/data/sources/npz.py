@@ -133,7 +133,7 @@ def _dataset(arrays: dict[str, np.ndarray], name: str) -> Dataset:
 
 
 def _pixels(parts: dict[str, np.ndarray]) -> np.ndarray:
-    images = [_channels_first(key, x) for key, x in parts.items()]
+    images = [channels_first(key, x) for key, x in parts.items()]
     train, test = images[0], images[-1]
     if train.shape[1:] != test.shape[1:]:
         raise InputError(
@@ -157,7 +157,7 @@ def _pixels(parts: dict[str, np.ndarray]) -> np.ndarray:
     return pixels
 
 
-def _channels_first(key: str, x: np.ndarray) -> np.ndarray:
+def channels_first(key: str, x: np.ndarray) -> np.ndarray:
     if x.ndim not in (3, 4) or x.dtype.kind not in "buif" or 0 in x.shape:
         raise InputError(
             f"{key} is {x.dtype} of shape {x.shape}. Give numbers, shaped (N, H, W), "

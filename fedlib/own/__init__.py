@@ -1,0 +1,18 @@
+"""Both papers' methods, on your own checkpoints and your own clients' data."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedlib.own.clients import Personalized, personalize
+    from fedlib.own.team import Team, select
+
+__all__ = ["Personalized", "Team", "personalize", "select"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `fedlib --help` does not wait for PyTorch.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = "team" if name in ("Team", "select") else "clients"
+    return getattr(import_module(f"{__name__}.{module}"), name)

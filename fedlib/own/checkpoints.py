@@ -1,0 +1,173 @@
+"""Reading someone else's checkpoint, a tensor at a time and without running any of its code."""
+
+import hashlib
+import math
+import pickle
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from fedlib.errors import InputError
+
+_WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "module")
+_EXPORT = "Export it again where you trust it, with torch.save(model.state_dict(), path)."
+_PIECE = 1 << 21  # values scanned at a time
+
+
+class Checkpoint:
+    """A .safetensors file, or a state dict saved by PyTorch. Only `shapes` is read on opening.
+
+    Names are those of the bare model, without what DataParallel or torch.compile added.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._open()
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._stored(name)[...].detach()
+
+    def _stored(self, name: str) -> Any:
+        key = self._keys[name]
+        return self._file[key] if isinstance(self._file, dict) else self._file.get_slice(key)
+
+    def _open(self) -> None:
+        self._file: Any
+        try:
+            if self.path.suffix.lower() == ".safetensors":
+                self._file = safe_open(self.path, framework="pt")
+                keys = self._file.keys()
+                shapes = {key: tuple(self._file.get_slice(key).get_shape()) for key in keys}
+            else:
+                self._file = _tensors(_load(self.path))
+                shapes = {key: tuple(tensor.shape) for key, tensor in self._file.items()}
+        except InputError:
+            raise
+        except Exception as error:  # a damaged file can make either parser raise anything
+            reason = str(error).split(". ")[0].partition("\n")[0][:150] or type(error).__name__
+            raise InputError(
+                f"{self.path} is truncated, damaged or not a checkpoint ({reason}). "
+                "Copy or export it again."
+            ) from None
+        if not shapes:
+            raise InputError(f"{self.path} holds no named tensors. {_EXPORT}")
+        self._keys = {bare(key): key for key in sorted(shapes)}
+        self.shapes = {name: shapes[key] for name, key in sorted(self._keys.items())}
+
+    def _pieces(self) -> Iterator[tuple[str, Tensor]]:
+        """Every value, a few megabytes at a time."""
+        mapped = 0
+        for name, shape in self.shapes.items():
+            step = max(1, _PIECE // max(1, math.prod(shape[1:])))
+            for start in range(0, shape[0], step) if shape else [0]:
+                if mapped > 4 * _PIECE and _mappable(self.path):
+                    self._open()  # gives back the pages read so far
+                    mapped = 0
+                rows = slice(start, min(start + step, shape[0])) if shape else ...
+                piece = self._stored(name)[rows].detach()
+                mapped += piece.numel()
+                if piece.is_floating_point():
+                    yield name, piece.float()
+
+    def check(self) -> None:
+        """Refuse NaN anywhere. Infinities can be legitimate, as in attention masks."""
+        for name, piece in self._pieces():
+            if piece.isnan().any():
+                raise self.not_finite(name)
+
+    def not_finite(self, name: str) -> InputError:
+        return InputError(
+            f"{self.path}: {name} holds NaN or infinite weights, so its training diverged. "
+            "Train it again, or remove its row from market.csv."
+        )
+
+    def digest(self) -> bytes:
+        """The same for any two files that hold the same model."""
+        digest = hashlib.sha256()
+        for _, piece in self._pieces():
+            digest.update(piece.contiguous().numpy().data)
+        return digest.digest()
+
+    def load_into(self, module: nn.Module, layer: str = "") -> None:
+        """Fill a module, which may be all of the checkpoint or the part under some prefix.
+
+        If several parts fit, such as a model and its moving average, `layer`'s part is taken.
+        """
+        state = module.state_dict(keep_vars=True)
+        wanted = {bare(key): key for key, value in state.items() if isinstance(value, Tensor)}
+        ends = [
+            name.removesuffix(own)
+            for own in list(wanted)[:1]
+            for name in self.shapes
+            if name == own or name.endswith("." + own)
+        ]
+        prefix = min(
+            ends,
+            key=lambda p: (sum(p + own not in self.shapes for own in wanted), p not in layer),
+            default="",
+        )
+        stored = {name.removeprefix(prefix) for name in self.shapes if name.startswith(prefix)}
+        tied = {id(state[wanted[name]]) for name in stored if name in wanted}
+        problems = [f"the module has no {name}" for name in sorted(stored - set(wanted))]
+        for name, key in wanted.items():
+            shape = tuple(state[key].shape)
+            if name in stored and (found := self.shapes[prefix + name]) != shape:
+                problems.append(f"{name} is {found} in the file and {shape} in the module")
+            elif id(state[key]) not in tied and not name.endswith("num_batches_tracked"):
+                problems.append(f"the file has no {name}")
+        if problems:
+            raise InputError(
+                f"{self.path} does not fit the {type(module).__name__} that the factory made: "
+                f"{problems[0]}. Give the factory of the model that was saved."
+            )
+        module.load_state_dict({wanted[name]: self[prefix + name] for name in stored}, strict=False)
+
+
+def bare(key: str) -> str:
+    """A tensor's name without the prefixes of DataParallel and torch.compile."""
+    return re.sub(r"^(module\.)+", "", key.replace("_orig_mod.", ""))
+
+
+def _mappable(path: Path) -> bool:
+    """Whether tensors can be read singly. PyTorch's format before 1.6 must be read whole."""
+    return path.suffix.lower() == ".safetensors" or zipfile.is_zipfile(path)
+
+
+def _load(path: Path) -> object:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=_mappable(path))
+    except (pickle.UnpicklingError, RuntimeError) as error:
+        # PyTorch's own message advises turning the guard off.
+        if found := re.search(r"GLOBAL (\S+)|TorchScript", str(error)):
+            raise InputError(
+                f"{path} holds a Python object ({found[1] or found[0]}), and loading that could "
+                f"run any code, so it was not unpickled. {_EXPORT}"
+            ) from None
+        if isinstance(error, pickle.UnpicklingError):
+            raise InputError(f"{path} is damaged, or more than plain tensors. {_EXPORT}") from None
+        raise
+
+
+def _tensors(saved: object, prefix: str = "", depth: int = 4) -> dict[str, Tensor]:
+    """The model's tensors, out of whatever was saved around them."""
+    if not isinstance(saved, Mapping) or not depth:
+        return {}
+    for wrapper in _WRAPPERS:
+        if inner := _tensors(saved.get(wrapper), prefix, depth - 1):
+            return inner
+    found = {}
+    for key, value in saved.items():
+        if isinstance(value, Tensor):
+            if value.layout == torch.strided and not value.is_meta:
+                found[f"{prefix}{key}"] = value
+        elif not re.search("optim|sched|scaler", str(key), re.IGNORECASE):
+            found |= _tensors(value, f"{prefix}{key}.", depth - 1)
+    return found

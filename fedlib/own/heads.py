@@ -1,0 +1,87 @@
+"""Finding a model's classifier from its tensors' shapes and names, never from their order."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_USUAL = re.compile(
+    r"(^|\.)(fc|linear|dense|classifier|cls|heads?|logits|score|final|out|output|fc_out"
+    r"|(last|final|out|output)_(layer|linear|fc))_?\d*(\.\d+)?$",
+    re.IGNORECASE,
+)
+
+
+def layers(shapes: Shapes) -> dict[str, str]:
+    """The layers that could classify, linear or 1 x 1 convolutions, each with its weight's key."""
+    return {
+        key.removesuffix(".weight"): key
+        for key, shape in sorted(shapes.items())
+        if len(shape) >= 2 and min(shape) > 0 and shape[2:] in ((), (1, 1))
+    }
+
+
+def named(shapes: Shapes, names: Sequence[str]) -> list[str]:
+    """The layers that the user's names could mean. A name may leave out a prefix."""
+    found = layers(shapes)
+    for name in (name.removesuffix(".weight") for name in names):
+        if name in found:
+            return [name]
+        if prefixed := [layer for layer in found if layer.endswith("." + name)]:
+            return prefixed
+    return []
+
+
+def classifiers(shapes: Shapes) -> list[str]:
+    """The classifier if it is clear which layer that is, and otherwise all that could be.
+
+    It is the layer whose outputs nothing else could read. Names only settle what shapes cannot.
+    """
+    keys = {
+        layer: key
+        for layer, key in layers(shapes).items()
+        if not re.search(r"embed(ding)?s?(\.\d+)?$", layer)
+    }
+    outputs = {layer: shapes[key][0] for layer, key in keys.items()}
+    inputs = {layer: shapes[key][1] for layer, key in keys.items()}
+    linear = [layer for layer, key in keys.items() if len(shapes[key]) == 2]
+    usual = [layer for layer in keys if _USUAL.search(layer)]
+
+    read = Counter(shape[1] for shape in shapes.values() if len(shape) >= 2)
+    read.update(
+        shape[0]  # a normalisation layer
+        for key, shape in shapes.items()
+        if len(shape) == 1 and key.endswith((".weight", ".running_mean"))
+    )
+    ends = [layer for layer in keys if read[outputs[layer]] == (inputs[layer] == outputs[layer])]
+
+    if len(ends) > 1:
+        # The parts of a repeated block, such as blocks.3.attention.qkv, are not the model's end.
+        blocks = Counter(map(_block, keys))
+        single = [layer for layer in ends if blocks[_block(layer)] == 1]
+        return single if len(single) > 1 or set(single) & set(usual) else ends
+    if ends:
+        # A layer named like a classifier is a rival, unless it feeds another.
+        rivals = [
+            layer for layer in usual if layer in linear and outputs[layer] not in inputs.values()
+        ]
+        return ends if ends[0] in usual else sorted({*ends, *rivals})
+    if len(linear) == 1:
+        return linear
+
+    # The class count equals another width. Of fc1, fc2, fc3 in a chain, only the last is left.
+    pool = sorted(usual or linear, key=lambda layer: (_stem(layer), len(layer), layer))
+    return [
+        layer
+        for layer, after in zip(pool, [*pool[1:], None], strict=False)
+        if after is None or _stem(after) != _stem(layer) or inputs[after] != outputs[layer]
+    ] or list(keys)
+
+
+def _stem(layer: str) -> str:
+    return layer.rstrip("0123456789")
+
+
+def _block(layer: str) -> str:
+    return re.sub(r"\d+\.", "#.", layer)

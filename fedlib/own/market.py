@@ -1,0 +1,117 @@
+"""What selection needs from a folder of checkpoints: each model's last layer."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedlib.errors import InputError, unknown
+from fedlib.own import heads
+from fedlib.own.checkpoints import Checkpoint, bare
+from fedlib.own.listing import Entry
+
+MAX_VALUES = 2**31  # models times the last layer: 8 GiB, or 18 times the paper's largest market
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """A model's classifier. Its `vector` is DeDES's representation: the weight, then the bias."""
+
+    layer: str
+    vector: Tensor
+    classes: int
+
+    @property
+    def weight(self) -> Tensor:
+        return self.vector[: -self.classes].view(self.classes, -1)
+
+    @property
+    def bias(self) -> Tensor:
+        return self.vector[-self.classes :]
+
+
+def read_heads(entries: Sequence[Entry], names: Sequence[str], needed: bool) -> list[Head | None]:
+    """Each model's classifier, once the models are known to be distinct and to share classes.
+
+    `names` are tried before the search. If the heads are not `needed`, an unclear one is None.
+    """
+    names = [bare(name) for name in names]
+    found: list[Head | None] = []
+    unused, offered = list(names), dict[str, str]()
+    first: tuple[Entry, Head] | None = None
+    by_head: dict[bytes, list[Entry]] = {}
+    for entry in entries:
+        checkpoint = Checkpoint(entry.path)
+        unused = [name for name in unused if not heads.named(checkpoint.shapes, [name])]
+        offered |= heads.layers(checkpoint.shapes)
+        layers = heads.named(checkpoint.shapes, names) or heads.classifiers(checkpoint.shapes)
+        if len(layers) != 1 and needed:
+            raise _unclear(checkpoint, layers, unused)
+        head = _read(checkpoint, layers[0], len(entries)) if len(layers) == 1 else None
+        found.append(head)
+        key = hashlib.sha256(head.vector.numpy().data).digest() if head else b""
+        by_head.setdefault(key, []).append(entry)
+        if head:
+            other, its = first = first or (entry, head)
+            if head.classes != its.classes:
+                raise InputError(
+                    f"{entry.path} has {head.classes} classes (in {head.layer}), but {other.file} "
+                    f"has {its.classes} (in {its.layer}). A team must share its classes: remove "
+                    "the odd models, or name the right layer with --layer (layer= in Python)."
+                )
+    if unused:
+        raise unknown("layer", unused[0], list(offered)[:50])
+    for alike in by_head.values():
+        _refuse_copies(alike)
+    return found
+
+
+def _read(checkpoint: Checkpoint, layer: str, models: int) -> Head:
+    key = heads.layers(checkpoint.shapes)[layer]
+    classes, values = checkpoint.shapes[key][0], math.prod(checkpoint.shapes[key])
+    if models * values > MAX_VALUES:
+        raise InputError(
+            f"{checkpoint.path}: {models:,} last layers of {values:,} values are beyond the limit "
+            f"of {MAX_VALUES:,} in all. List fewer models."
+        )
+    weight = checkpoint[key]
+    if not weight.is_floating_point():
+        raise InputError(f"{checkpoint.path}: {key} is {weight.dtype}. Export it unquantised.")
+    bias = key.removesuffix("weight") + "bias"
+    vector = torch.zeros(values + classes)
+    vector[:values] = weight.flatten()
+    if checkpoint.shapes.get(bias) == (classes,):
+        vector[values:] = checkpoint[bias]
+    if not vector.isfinite().all():
+        raise checkpoint.not_finite(layer)
+    return Head(layer, vector, classes)
+
+
+def _unclear(checkpoint: Checkpoint, layers: list[str], unused: list[str]) -> InputError:
+    if not layers:
+        return InputError(
+            f"{checkpoint.path} has no linear layer to classify with. Export the whole model."
+        )
+    keys = heads.layers(checkpoint.shapes)
+    listed = [f"{layer} ({checkpoint.shapes[keys[layer]][0]} outputs)" for layer in layers[:12]]
+    more = f" and {len(layers) - 12} more" if len(layers) > 12 else ""
+    absent = f"it has no layer {unused[0]!r}, and " if unused else ""
+    return InputError(
+        f"{checkpoint.path}: {absent}its classifier is ambiguous among {', '.join(listed)}{more}. "
+        "Name it with --layer (layer= in Python)."
+    )
+
+
+def _refuse_copies(alike: list[Entry]) -> None:
+    """Only models with the same last layer have to be read in full to be told apart."""
+    seen: dict[bytes, Entry] = {}
+    for entry in alike if len(alike) > 1 else []:
+        original = seen.setdefault(Checkpoint(entry.path).digest(), entry)
+        if original is not entry:
+            raise InputError(
+                f"{entry.path} is a duplicate of {original.file}: it holds the same weights, and "
+                "would vote twice. Remove one of them from market.csv."
+            )

@@ -1,0 +1,169 @@
+"""Choosing the best K of a folder of checkpoints."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import Tensor, nn
+
+from fedlib import oneshot
+from fedlib.errors import InputError, unknown
+from fedlib.oneshot.coverage import coverage_gains, select_by_coverage
+from fedlib.oneshot.select import check_team_size
+from fedlib.oneshot.shares import estimate_shares, smoothed_counts
+from fedlib.own.checkpoints import Checkpoint
+from fedlib.own.ensemble import Ensemble
+from fedlib.own.listing import Entry, read_listing
+from fedlib.own.market import Head, read_heads
+from fedlib.seeds import stream
+
+METHODS = ("dedes", "coverage", "cv", "ds", "rs")
+Factory = Callable[[], nn.Module]
+
+
+@dataclass(frozen=True, eq=False)
+class Team:
+    """The chosen models.
+
+    Attributes:
+        files: The members' checkpoints, in the order of market.csv.
+        table: A row for every model of the market, with the reason why it was chosen or not.
+            `weight` is a member's share of the team's training samples, and 0 for the others.
+    """
+
+    method: str
+    files: list[Path]
+    table: pd.DataFrame = field(repr=False)
+    _counts: Tensor | None = field(default=None, repr=False)
+
+    @property
+    def members(self) -> pd.DataFrame:
+        """The chosen rows of `table`."""
+        return self.table[self.table["weight"] > 0]
+
+    def module(self, factory: Factory | Mapping[str, Factory]) -> Ensemble:
+        """The team as one `nn.Module`, whose `predict(x)` gives classes.
+
+        `factory()` makes an empty model. For a mixed market, give a dict with a factory for each
+        name in the `architecture` column.
+        """
+        members: list[nn.Module] = []
+        for path, row in zip(self.files, self.members.to_dict("records"), strict=True):
+            if isinstance(factory, Mapping) and row["architecture"] not in factory:
+                raise InputError(
+                    f"{path} has the architecture {row['architecture']!r}, but there are only "
+                    f"factories for {', '.join(map(repr, factory))}. Add one, or mend market.csv."
+                )
+            make = factory[row["architecture"]] if isinstance(factory, Mapping) else factory
+            made = make if isinstance(make, nn.Module) else make()
+            if not isinstance(made, nn.Module):
+                raise InputError(f"The factory gave a {type(made).__name__}. Return an nn.Module.")
+            members.append(copy.deepcopy(made))  # a factory may hand out one object, or share parts
+            Checkpoint(path).load_into(members[-1], row["layer"])
+        return Ensemble(members, self.members["size"].tolist(), self._counts)
+
+
+def select(
+    market: str | Path,
+    k: int,
+    method: str = "dedes",
+    *,
+    layer: str | Sequence[str] | None = None,
+    seed: int = 0,
+    **settings: Any,
+) -> Team:
+    """Choose k of the checkpoints that `market`/market.csv lists, without data or model code.
+
+    Args:
+        method: "dedes"; "coverage", which is ours and not the paper's; or the best scores ("cv"),
+            the most data ("ds") or a random draw ("rs").
+        layer: The classifier's name, or one for each architecture. By default it is found.
+        settings: DeDES's, as in `fedlib.oneshot.Settings`.
+    """
+    if method not in METHODS:
+        raise unknown("method", method, METHODS)
+    options = _settings(method, settings)
+    entries = read_listing(Path(market).expanduser())
+    check_team_size(k, len(entries))
+    names = [layer] if isinstance(layer, str) else list(layer or ())
+    found = read_heads(entries, names, needed=method in ("dedes", "coverage"))
+    heads = [head for head in found if head]
+    scores = np.array([entry.score for entry in entries])
+    sizes = np.array([entry.size for entry in entries])
+    rng, counts = stream(seed, "select"), None
+
+    if method == "dedes":
+        vectors = [head.vector for head in heads]
+        architectures = [entry.architecture for entry in entries]
+        selection = oneshot.dedes(vectors, scores, sizes, k, rng, options, architectures)
+        team, reasons = selection.team, [selection.reason(i) for i in range(len(entries))]
+    elif method == "coverage":
+        team, reasons, counts = _coverage(entries, heads, sizes, k)
+    elif method == "rs":
+        team = oneshot.rs(len(entries), k, rng)
+        reasons = ["passed over: not drawn"] * len(entries)
+        for i in team:
+            reasons[i] = "chosen: drawn at random"
+    else:
+        what, values = ("score", scores) if method == "cv" else ("size", sizes)
+        team = oneshot.cv(scores, k) if method == "cv" else oneshot.ds(sizes, k)
+        ranks = 1 + np.argsort(np.argsort(-values, kind="stable"))
+        reasons = [
+            f"{'chosen' if rank <= k else 'passed over'}: number {rank} by {what}" for rank in ranks
+        ]
+
+    for i in team:  # the rest of a model matters only if it is going to vote
+        Checkpoint(entries[i].path).check()
+    weights = np.zeros(len(entries))
+    weights[team] = sizes[team] / sizes[team].sum()
+    table = pd.DataFrame(
+        {
+            "file": [entry.file for entry in entries],
+            "weight": weights,
+            "score": scores,
+            "size": sizes,
+            "architecture": [entry.architecture for entry in entries],
+            "layer": [head.layer if head else "" for head in found],
+            "reason": reasons,
+        }
+    )
+    return Team(method, [entries[i].path for i in team], table, counts)
+
+
+def _settings(method: str, settings: dict[str, Any]) -> oneshot.Settings:
+    defaults = {spec.name: spec.default for spec in fields(oneshot.Settings)}
+    for name, value in settings.items():
+        if name not in defaults:
+            raise unknown("setting", name, defaults)
+        if method != "dedes":
+            raise InputError(f"{name} is a setting of dedes, not of {method}. Leave it out.")
+        if isinstance(defaults[name], float) and not isinstance(value, int | float | np.number):
+            raise InputError(f"{name} is {value!r}. Give a number.")
+    return oneshot.Settings(**settings)
+
+
+def _coverage(
+    entries: list[Entry], heads: list[Head], sizes: np.ndarray, k: int
+) -> tuple[np.ndarray, list[str], Tensor]:
+    """The team, every model's reason, and the members' estimated class counts."""
+    if heads[0].classes < 2:
+        raise InputError(
+            f"{entries[0].path}: {heads[0].layer} has one output, and coverage needs one for each "
+            "class. Use dedes."
+        )
+    shares = estimate_shares([head.weight for head in heads], [head.bias for head in heads])
+    counts = smoothed_counts(shares, sizes)
+    order = select_by_coverage(counts, k)
+    further = (counts / (1 + counts[order].sum(dim=0))).log1p().sum(dim=1)
+    reasons = [f"passed over: it would add {gain:.3g} to the coverage" for gain in further.tolist()]
+    for turn, (i, gains) in enumerate(zip(order, coverage_gains(counts, order), strict=True)):
+        reasons[i] = (
+            f"chosen: pick {turn + 1}, adding {gains.sum():.3g} to the coverage, "
+            f"most in class {gains.argmax()}"
+        )
+    team = np.sort(order)
+    return team, reasons, counts[team]
