@@ -50,14 +50,14 @@ def reproduce(
     from fedlib.runs.parameters import meant
 
     parameters = {"profile": profile, "dataset": dataset} | {k: meant(k, v) for k, v in changes}
-    out = parameters.pop("out", None) or out
+    asked = parameters.pop("out", None) or out
     tasks, default = reproduction.prepare(only.replace(",", " ").split(), parameters)
     if dry_run:
         table, summary = estimate.dry_run(tasks)
         click.echo(table, nl=False)
         click.echo(summary, err=True)
         return
-    folder = Path(out or default).resolve()
+    folder = Path(asked or default).resolve()
     reproduction.reproduce(tasks, folder)
     if keep_outputs:
         for task in tasks:

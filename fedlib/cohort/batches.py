@@ -50,7 +50,7 @@ def cut(order: np.ndarray, batch_size: int, skip_single: bool = False) -> np.nda
 
 
 def in_step(pool: Pool, plans: Sequence[np.ndarray]) -> Iterator[list[Batch]]:
-    """Walk through clients' plans together. A plan is [updates, batches, batch size], longest first.
+    """Walk through clients' plans together. Each is [updates, batches, width], longest first.
 
     Plans are aligned at their ends. The clients at work are then always the first few, which is a
     view and not a copy, and all their short last batches fall in the same step.

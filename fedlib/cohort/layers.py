@@ -63,7 +63,7 @@ def convolution(name: str, layer: nn.Conv2d, on: Pass, x: Tensor) -> Tensor:
     """Each client's convolution. Images that all clients share need not be repeated."""
     weight, bias = on.merged(f"{name}.weight"), on.merged(f"{name}.bias")
     copies = x.shape[1] // layer.in_channels
-    geometry: Any = (layer.stride, layer.padding, layer.dilation)
+    geometry: tuple[Any, Any, Any] = (layer.stride, layer.padding, layer.dilation)
     if copies > 1 and layer.in_channels == 3 and x.is_cpu and weight.requires_grad:
         # The CPU's grouped kernel takes three times as long over the gradient of a colour stem.
         biases = [None] * copies if bias is None else bias.chunk(copies)

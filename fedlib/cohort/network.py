@@ -14,9 +14,7 @@ from fedlib.cohort.stacking import Stacked, Unstackable
 from fedlib.errors import InputError
 from fedlib.seeds import drawing_from
 
-_CPU_ACTIVATIONS = (
-    10_000_000  # floats a step; beyond this the caches miss and stacking stops paying
-)
+_CPU_ACTIVATIONS = 6_000_000  # floats a step; beyond this the caches miss
 _CPU_WEIGHTS = 4_000_000
 
 

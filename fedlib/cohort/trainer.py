@@ -190,7 +190,7 @@ class _Cohort:
 
     @torch.enable_grad()
     def _gradient(self, w: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Each client's loss and its gradient. Clients share no term, so one backward serves all."""
+        """Each client's loss and gradient. Clients share no term, so one backward serves all."""
         leaves = self.net.views(w.detach(), self.net.trainable)
         inputs = [leaf.requires_grad_() for leaf in leaves.values()]
         # Through `data`, each buffer updates in place without invalidating the others' history.

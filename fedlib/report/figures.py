@@ -17,7 +17,7 @@ from PIL import Image
 
 from fedlib.report.intervals import interval
 
-# Okabe and Ito's palette, then part of Paul Tol's muted one: both are safe for colour-blind readers.
+# Okabe and Ito's palette, then part of Paul Tol's muted one: both made for colour-blind readers.
 PALETTE = (
     *("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9"),
     *("#332288", "#999933", "#882255", "#44AA99", "#777777", "#000000"),

@@ -1,4 +1,4 @@
-"""One job's folder in the cache: locked while it is filled, sealed when whole, checked when read."""
+"""A job's folder in the cache: locked while it fills, sealed when whole, checked when read."""
 
 import json
 import shutil

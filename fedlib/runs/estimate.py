@@ -33,7 +33,7 @@ def dry_run(tasks: Sequence[Task]) -> tuple[str, str]:
 
 
 def estimate(tasks: Sequence[Task]) -> pd.DataFrame:
-    """Every job once, under the first notebook to need it, with the time and disk still to spend."""
+    """Every job once, under the first notebook to need it, with its time and disk to come."""
     rows = {}
     for task in tasks:
         for entry in (entry for wave in in_order(task.jobs()) for entry in wave):

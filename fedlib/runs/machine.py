@@ -45,7 +45,7 @@ def one_thread() -> Iterator[None]:
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from returning each step's activations to the system and faulting them in again."""
+    """Stop glibc from giving each step's activations back, only to fault them in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)

@@ -1,4 +1,4 @@
-"""Nested tensors, arrays and plain values in one safetensors file, with a checksum and no pickle."""
+"""Nested tensors, arrays and plain values in one safetensors file: checksummed, no pickle."""
 
 import json
 import zlib
