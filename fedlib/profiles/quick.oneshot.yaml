@@ -7,5 +7,5 @@ oneshot:
   ensembles: [{}, {model: [lenet, vgg-small]}]
   timing: [{partitions: [noniid-lk]}]
   sweeps: [{clients: [10, 20, 40], partitions: [noniid-lds]}]
-  shared_start: [homo, noniid-lds]
+  shared_start: {partitions: [homo, noniid-lds]}
   shared_oracle: true

@@ -5,6 +5,6 @@ oneshot:
   ensembles: [{}, {model: [lenet, vgg-small], partitions: [noniid-lds]}]
   timing: [{partitions: [noniid-lk]}]
   sweeps: [{clients: [5, 10], partitions: [noniid-lds]}]
-  shared_start: [homo]
+  shared_start: {partitions: [homo]}
   shared_oracle: true
   timed_images: 200

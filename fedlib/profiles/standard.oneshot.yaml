@@ -7,5 +7,5 @@ oneshot:
   ensembles: [{}, {model: [lenet, vgg-small]}]
   timing: [{partitions: [noniid-lk]}, {K: 10, partitions: [noniid-lds]}]
   sweeps: [{clients: [10, 30, 100], partitions: [noniid-lds]}]
-  shared_start: [homo, noniid-lds]
+  shared_start: {partitions: [homo, noniid-lds]}
   shared_oracle: true

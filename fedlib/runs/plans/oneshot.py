@@ -121,10 +121,9 @@ def oracles(profile: Profile) -> Markets:
 
 
 def shared_starts(profile: Profile) -> Markets:
-    """The control: `main` again, with every client starting from the same initial model."""
-    jobs = markets(profile, shared_start=True, validation_images=0, layers=(), checkpoints=False)
-    wanted = profile.oneshot.shared_start
-    return {case: job for case, job in jobs.items() if case.partition in wanted}
+    """The control, where every client starts from the same initial model."""
+    kept = {"validation_images": 0, "layers": (), "checkpoints": False}
+    return markets(profile, profile.oneshot.shared_start, shared_start=True, **kept)
 
 
 def enumeration(profile: Profile) -> Markets:
@@ -178,7 +177,7 @@ PLAN: dict[str, Callable[[Profile], list[Job]]] = {
         markets(p, *p.oneshot.ensembles),
         oracles(p),
         shared_starts(p),
-        {case: job for case, job in markets(p).items() if case in shared_starts(p)},
+        markets(p, p.oneshot.shared_start),
         markets(p, p.oneshot.team_sizes),
         sweeps(p),
         enumeration(p),

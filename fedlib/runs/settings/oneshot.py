@@ -79,11 +79,11 @@ class Oneshot(Section):
     layers: Setup | None = None  # Figure 4
     reductions: Setup | None = None  # Figure 5
     team_sizes: Setup | None = None  # Figure 3
+    shared_start: Setup | None = None  # the control with one initial model for all
     ensembles: tuple[Setup, ...] = ()  # Table 6
     timing: tuple[Setup, ...] = ()  # Tables 2 to 4
     enumeration: Enumeration = Enumeration()
-    sweeps: tuple[Sweep, ...] = ()
-    shared_start: tuple[Partition, ...] = PARTITIONS  # where `main` is retrained as a control
+    sweeps: Annotated[tuple[Sweep, ...], Field(min_length=1)]
     shared_oracle: bool = False  # homo's Oracle, on homo's test set, stands for every partition
     kernels: tuple[Kernel, ...] = ("linear", "rbf")
     timed_images: PositiveInt = 1000
@@ -98,7 +98,8 @@ class Oneshot(Section):
     @model_validator(mode="after")
     def _teams_fit(self) -> Self:
         single = [self.main, self.filtering, self.layers, self.reductions, self.team_sizes]
-        sizes = [self.sizes(setup) for setup in (*single, *self.ensembles, *self.timing) if setup]
+        setups = [*single, self.shared_start, *self.ensembles, *self.timing]
+        sizes = [self.sizes(setup) for setup in setups if setup]
         for m, K in [*sizes, (self.enumeration.clients, self.enumeration.members)]:
             if m < K:
                 raise ValueError(f"K is {K}, but there are {m} clients. Give a K from 1 to {m}.")

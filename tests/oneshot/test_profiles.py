@@ -1,0 +1,112 @@
+"""The `oneshot` section of the profiles, and the markets that follow from it."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from fedlib import report
+from fedlib.data.sources import LABELS
+from fedlib.oneshot import Settings
+from fedlib.oneshot.search import GRID, TABLE_9
+from fedlib.runs.plans import oneshot as plan
+from fedlib.runs.profile import NAMES, load_profile, override
+from fedlib.runs.settings.oneshot import Oneshot
+
+COLUMNS = ["dataset", "model", "partition", "m", "K"]
+
+
+@pytest.fixture
+def paper(monkeypatch):
+    """The paper profile, with datasets that have a name and need no download."""
+    monkeypatch.setattr(
+        plan, "load_dataset", lambda name: SimpleNamespace(name=LABELS[name], classes=0)
+    )
+    return load_profile("paper")
+
+
+def settings_of(markets, columns=COLUMNS):
+    return {tuple(case.columns()[name] for name in columns) for case in markets}
+
+
+def published(id, columns=COLUMNS):
+    return set(map(tuple, report.published(id)[columns].values))
+
+
+def test_paper_has_the_published_settings_of_every_table(paper):
+    section = paper.oneshot
+    assert settings_of(plan.markets(paper)) == published("dedes_table1")
+    timing = plan.markets(paper, *section.timing)
+    assert settings_of(timing) == published("dedes_table2") == published("dedes_table4")
+    assert settings_of(timing, COLUMNS[:3]) == published("dedes_table3", COLUMNS[:3])
+    assert settings_of(plan.markets(paper, *section.ensembles)) == published("dedes_table6")
+    unnamed = ["dataset", "partition", "m", "K"]
+    assert settings_of(plan.enumeration(paper), unnamed) == published("dedes_table7", unnamed)
+    assert settings_of(plan.markets(paper, section.filtering)) == published("dedes_table9")
+
+
+def test_table_9s_settings_are_the_published_ones():
+    ours = {
+        (id, *(getattr(Settings(**changes), name) for name in GRID))
+        for id, changes in TABLE_9.items()
+    }
+    assert ours == published("dedes_table9", ["id", *GRID])
+
+
+def test_paper_sweeps_every_m_of_table_5(paper):
+    table = report.published("dedes_table5")
+    expected = set()
+    for dataset, rows in table.groupby("dataset"):
+        models, sizes = (rows.value[rows.field == field] for field in ("model", "m"))
+        expected |= {(dataset, model, int(m)) for model in models for m in sizes if len(sizes) > 1}
+    assert settings_of(plan.sweeps(paper), ["dataset", "model", "m"]) == expected
+
+
+def test_paper_has_the_published_settings_of_the_figures(paper):
+    def found(setup, columns=("dataset", "model", "m", "K")):
+        return settings_of(plan.markets(paper, setup), columns)
+
+    assert found(paper.oneshot.team_sizes, ["dataset", "m"]) == {("EMNIST Balanced", 400)}
+    assert found(paper.oneshot.layers) == {("EMNIST Letters", "VGG-5 (Spinal FC)", 200, 120)}
+    assert found(paper.oneshot.reductions) == {("CIFAR10", "ResNet-50", 50, 30)}
+
+
+def test_paper_trains_as_published_on_all_the_data(paper):
+    jobs = [job for notebook in plan.PLAN.values() for job in notebook(paper)]
+    recipes = {(j.epochs, j.batch_size, j.lr, j.momentum, j.weight_decay, j.l1) for j in jobs}
+    assert recipes == {(200, 128, 0.1, 0.9, 5e-4, 0)}
+    assert {(j.samples, j.least, j.k, j.test_images) for j in jobs} == {(None,) * 4}
+    assert len({job.seed for job in jobs}) == 3
+    assert all(job.partition == case.partition for case, job in plan.oracles(paper).items())
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_no_market_is_trained_twice_just_to_keep_something_else(name):
+    jobs = {job for notebook in plan.PLAN.values() for job in notebook(load_profile(name))}
+    assert len({replace(job, layers=(), validation_images=0) for job in jobs}) == len(jobs)
+
+
+def test_the_sweep_of_m_keeps_the_amount_of_data():
+    jobs = plan.sweeps(load_profile("quick")).values()
+    assert len({job.m for job in jobs}) > 1
+    assert len({job.m * job.samples for job in jobs}) == 1
+
+
+def test_overriding_m_moves_K_and_leaves_table_7_alone():
+    profile = override(load_profile("quick"), ["oneshot"], {"m": 30})
+    assert {(c.m, c.K) for c in plan.markets(profile, *profile.oneshot.ensembles)} == {(30, 15)}
+    assert {(c.m, c.K) for c in plan.enumeration(profile)} == {(10, 5)}
+
+
+@pytest.mark.parametrize(
+    ("main", "message"),
+    [
+        ({"m": 40, "K": 500}, "K is 500"),
+        ({"m": 40, "model": ["lenett"]}, "Did you mean 'lenet'"),
+        ({"m": 40, "partitions": ["iid"]}, "iid-dq"),
+        ({}, "main has no m"),
+    ],
+)
+def test_bad_settings_are_refused_before_training(main, message):
+    with pytest.raises(ValueError, match=message):
+        Oneshot(main=main, sweeps=[{"clients": [10]}])
