@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
-from fedlib.cohort import Network, Pool, Step
-from fedlib.data import Split
 from torch import Tensor
 
 from fedlib import cohort
+from fedlib.cohort import Network, Pool, Step
+from fedlib.data import Split
 from fedlib.errors import InputError
 from fedlib.seeds import stream
 

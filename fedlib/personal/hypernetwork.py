@@ -1,5 +1,7 @@
 """pFedLA's hypernetwork, and running many clients' copies of it at once."""
 
+from functools import cache
+
 import torch
 from torch import Tensor, nn
 
@@ -27,12 +29,19 @@ class Hypernetwork(nn.Module):
         features = self.trunk(v)
         return torch.stack([head(features) for head in self.heads], dim=-2)
 
-    def batched(self, psi: Tensor, v: Tensor) -> Tensor:
-        """The logits [G, layers, clients] of G private copies, each one a flat row of `psi`."""
+    def batched(self, rows: Tensor) -> Tensor:
+        """The logits [G, layers, clients] of G private copies: rows of embedding, then weights."""
         shapes = {name: parameter.shape for name, parameter in self.named_parameters()}
-        pieces = psi.split([shape.numel() for shape in shapes.values()], dim=1)
+        v, *pieces = rows.split([self.embedding, *(s.numel() for s in shapes.values())], dim=1)
         stacked = {
             name: piece.unflatten(1, shape)
             for (name, shape), piece in zip(shapes.items(), pieces, strict=True)
         }
         return torch.vmap(lambda own, x: torch.func.functional_call(self, own, x))(stacked, v)
+
+
+@cache
+def skeleton(clients: int, layers: int, embedding: int, width: int) -> Hypernetwork:
+    """A hypernetwork with no weights of its own, for `batched`."""
+    with torch.device("meta"):
+        return Hypernetwork(clients, layers, embedding, width)

@@ -1,14 +1,15 @@
 """The one round loop, and scoring."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 import torch
-from fedlib.cohort import Scores, evaluate
 from torch import Tensor
 
+from fedlib.cohort import Scores, evaluate
 from fedlib.errors import InputError
 from fedlib.personal.federation import Federation, Round
 from fedlib.personal.method import Method, State
@@ -65,15 +66,17 @@ def score(
     models: Callable[[State, Round], Tensor] | None = None,
 ) -> Scores:
     """Score each client's model on its own data. `models` stands in for `method.models`."""
-    scores = [
-        evaluate(
-            federation.net,
-            (models or method.models)(progress.state, now),
-            federation.pool,
-            [getattr(federation.splits[i], part) for i in now.clients],
-        )
-        for now in _everyone(federation, progress)
-    ]
+    scores = []
+    for now in _everyone(federation, progress):
+        rows = (models or method.models)(progress.state, now)
+        shards = [getattr(federation.splits[i], part) for i in now.clients]
+        scores.append(evaluate(federation.net, rows, federation.pool, shards))
+        if now.diverged:
+            warnings.warn(
+                f"{method.label}, round {now.number}: clients {sorted(now.diverged)} diverged "
+                "while adapting, and were scored on the model that they received. Lower the rate.",
+                stacklevel=2,
+            )
     return Scores(
         correct=np.concatenate([s.correct for s in scores]),
         count=np.concatenate([s.count for s in scores]),

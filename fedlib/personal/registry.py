@@ -15,6 +15,7 @@ from fedlib.personal.methods.local import Local
 from fedlib.personal.methods.per_fedavg import HessianFreePerFedAvg, PerFedAvg
 from fedlib.personal.methods.pfedhn import PFedHN
 from fedlib.personal.methods.pfedla import PFedLA
+from fedlib.personal.methods.pfedla_auto import AutoPFedLA
 from fedlib.personal.methods.pfedme import PFedMe
 from fedlib.personal.methods.top_m import TopM
 
@@ -22,6 +23,7 @@ METHODS: dict[str, type[Method]] = {
     "pfedla": PFedLA,
     "heurpfedla": HeurpFedLA,
     "pfedla-topm": TopM,
+    "pfedla-auto": AutoPFedLA,
     "local": Local,
     "fedavg": FedAvg,
     "fedavg-ft": FineTunedFedAvg,

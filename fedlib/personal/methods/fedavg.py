@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from fedlib.cohort import sgd
 from torch import Tensor
 
+from fedlib.cohort import sgd
 from fedlib.personal.federation import Federation, Round
 from fedlib.personal.method import Method, State, Traffic, setting
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from fedlib.cohort import sgd
 from torch import Tensor
 
+from fedlib.cohort import sgd
 from fedlib.personal.federation import Round
-from fedlib.personal.method import State
+from fedlib.personal.method import State, setting
 from fedlib.personal.methods.fedavg import FedAvg
 
 
@@ -16,5 +16,8 @@ class FineTunedFedAvg(FedAvg):
 
     label = "FedAvg-FT"
 
+    finetune: float = setting(1.0)
+    """The rate of fine-tuning, as a share of η."""
+
     def models(self, state: State, now: Round) -> Tensor:
-        return now.train(now.broadcast(state["w"]), sgd(self.lr, self.momentum))
+        return now.train(now.broadcast(state["w"]), sgd(self.finetune * self.lr, self.momentum))

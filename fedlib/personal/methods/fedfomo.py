@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from fedlib.cohort import evaluate, sgd
 from torch import Tensor
 
+from fedlib.cohort import evaluate, sgd
 from fedlib.personal.federation import Federation, Round
 from fedlib.personal.method import Method, State, Traffic, setting
 

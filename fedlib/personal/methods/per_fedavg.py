@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from fedlib.cohort import Update, sgd
 from torch import Tensor
 
+from fedlib.cohort import Update, sgd
 from fedlib.personal.federation import Federation, Round
 from fedlib.personal.method import Method, State, Traffic, setting
 

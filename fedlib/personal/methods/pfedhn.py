@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 
 import torch
-from fedlib.cohort import sgd
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from fedlib.cohort import sgd
 from fedlib.personal.federation import Federation, Round
 from fedlib.personal.method import Method, State, Traffic, setting
 from fedlib.seeds import drawing_from, stream, torch_stream
 
 _DEPTH = 4
-_PHI = [f"{layer}.{part}" for layer in range(_DEPTH + 1) for part in ("weight", "bias")]
+_TRUNK = [f"{layer}.{part}" for layer in range(_DEPTH) for part in ("weight", "bias")]
+_WEIGHT, _BIAS = f"{_DEPTH}.weight", f"{_DEPTH}.bias"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +35,7 @@ class PFedHN(Method):
 
     def init(self, federation: Federation) -> State:
         P, initial = federation.net.P, federation.initial
-        federation.reserve(3 * self.width * P)  # the heads, their gradient and their velocity
+        federation.reserve(2 * self.width * P)  # the heads and their velocity
         # One wide last layer is the paper's head per tensor, side by side.
         sizes = [1 + len(federation) // 4, *[self.width] * _DEPTH, P]
         with drawing_from(torch_stream(stream(federation.seed, "hypernetwork"))):
@@ -42,8 +43,7 @@ class PFedHN(Method):
             state = {**layers.state_dict(), "v": torch.randn(len(federation), sizes[0])}
         state = {key: value.to(initial.device) for key, value in state.items()}
         # Centre the first models on the initial one, from which all other methods start.
-        weight, bias = (state[key] for key in _PHI[-2:])
-        bias.copy_(initial[:P] - weight @ _features(state, state["v"]).mean(0))
+        state[_BIAS] = initial[:P] - state[_WEIGHT] @ _features(state, state["v"]).mean(0)
         velocities = {f"velocity.{key}": torch.zeros_like(value) for key, value in state.items()}
         return state | velocities | {"buffers": federation.for_each_client(initial[P:])}
 
@@ -59,19 +59,28 @@ class PFedHN(Method):
         return Traffic.each_way(now, P)
 
     def models(self, state: State, now: Round) -> Tensor:
-        theta = _generate(state, state["v"][now.index])
+        theta = linear(_features(state, state["v"][now.index]), state[_WEIGHT], state[_BIAS])
         return torch.cat([theta, state["buffers"][now.index]], dim=1)
 
     def descend(self, state: State, i: int, d: Tensor) -> None:
         """One step of SGD on (φ, v_i). Other embeddings and their velocities stay as they are."""
-        values = [*(state[key] for key in _PHI), state["v"][i]]
-        velocities = [*(state[f"velocity.{key}"] for key in _PHI), state["velocity.v"][i]]
-        *phi, v = leaves = [value.detach().requires_grad_() for value in values]
+        trunk = {key: state[key].detach().requires_grad_() for key in _TRUNK}
+        v = state["v"][i].detach().requires_grad_()
         with torch.enable_grad():
-            grads = torch.autograd.grad(_generate(dict(zip(_PHI, phi, strict=True)), v), leaves, d)
-        scale = (self.clip / torch.stack([g.norm() for g in grads]).norm()).clamp(max=1)
-        for value, velocity, g in zip(values, velocities, grads, strict=True):
-            velocity.mul_(self.hyper_momentum).addcmul_(g, scale)
+            h = _features(trunk, v)
+        grads = [*torch.autograd.grad(h, [*trunk.values(), v], d @ state[_WEIGHT]), d]
+        # The heads' gradient, d hᵀ, is a hundred models in size, so it is never formed.
+        norm = torch.stack([*(g.norm() for g in grads), d.norm() * h.detach().norm()]).norm()
+        scale, momentum = (self.clip / norm).clamp(max=1), self.hyper_momentum
+
+        def pair(key: str) -> tuple[Tensor, Tensor]:
+            rows = i if key == "v" else slice(None)
+            return state[key][rows], state[f"velocity.{key}"][rows]
+
+        pair(_WEIGHT)[1].addr_(scale * d, h.detach(), beta=momentum)
+        for key, g in zip([*_TRUNK, "v", _BIAS], grads, strict=True):
+            pair(key)[1].mul_(momentum).add_(scale * g)
+        for value, velocity in map(pair, [*_TRUNK, "v", _BIAS, _WEIGHT]):
             value.sub_(velocity.add_(value, alpha=self.hyper_decay), alpha=self.hyper_lr)
 
 
@@ -79,7 +88,3 @@ def _features(phi: State, v: Tensor) -> Tensor:
     for layer in range(_DEPTH):
         v = linear(v.relu() if layer else v, phi[f"{layer}.weight"], phi[f"{layer}.bias"])
     return v
-
-
-def _generate(phi: State, v: Tensor) -> Tensor:
-    return linear(_features(phi, v), phi[f"{_DEPTH}.weight"], phi[f"{_DEPTH}.bias"])

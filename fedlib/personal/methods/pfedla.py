@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 import torch
-from fedlib.cohort import sgd
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
+from fedlib.cohort import sgd
 from fedlib.personal.federation import Federation, Round
-from fedlib.personal.hypernetwork import Hypernetwork
+from fedlib.personal.hypernetwork import Hypernetwork, skeleton
 from fedlib.personal.method import Method, State, Traffic, setting
 from fedlib.seeds import drawing_from, stream, torch_stream
 
@@ -20,8 +20,9 @@ _HEAD_SCALARS = 2**28
 class PFedLA(Method):
     """Send m^l = Σ_j α^l_j θ_j^l, and move α so that m follows Δ = Train(m) - m.
 
-    The server holds, for each client, its last trained model θ_i, an embedding v_i and a private
-    hypernetwork ψ_i. BatchNorm's running statistics stay with the client, at the end of θ_i.
+    The server holds each client's last trained model θ_i and, side by side in a row of "psi", its
+    embedding v_i and private hypernetwork ψ_i. BatchNorm's running statistics stay with the
+    client, at the end of θ_i.
     """
 
     label = "pFedLA"
@@ -36,12 +37,9 @@ class PFedLA(Method):
         with drawing_from(torch_stream(stream(federation.seed, "hypernetwork"))):
             psi = parameters_to_vector(self.hypernetwork(federation).parameters()).detach()
             v = torch.randn(len(federation), self.embedding)
-        initial = federation.initial
-        return {
-            "psi": federation.for_each_client(psi.to(initial)),
-            "v": v.to(initial),
-            "theta": federation.for_each_client(initial),
-        }
+        rows = federation.for_each_client(torch.cat([v[0], psi]).to(federation.initial))
+        rows[:, : self.embedding] = v
+        return {"psi": rows, "theta": federation.for_each_client(federation.initial)}
 
     def apply(self, state: State, now: Round) -> Traffic:
         alpha = self.weights(state, now)
@@ -60,26 +58,29 @@ class PFedLA(Method):
 
     def weights(self, state: State, now: Round) -> Tensor:
         """α, as [these clients, layers, all clients]."""
-        psi, v = state["psi"][now.index], state["v"][now.index]
-        return self.normalise(self._skeleton(now).batched(psi, v), state, now)
+        return self.normalise(self._skeleton(now).batched(state["psi"][now.index]), state, now)
 
     def normalise(self, z: Tensor, state: State, now: Round) -> Tensor:
         """Logits to weights. The variants differ here."""
         return z.softmax(dim=-1)
 
     def ascend(self, state: State, now: Round, u: Tensor) -> None:
-        """(ψ_i, v_i) += η_h Jᵀu. The sign is plus because Δ already points downhill."""
-        psi, v = (state[key][now.index].requires_grad_() for key in ("psi", "v"))
+        """(v_i, ψ_i) += η_h Jᵀu. The sign is plus because Δ already points downhill."""
+        hypernetwork, psi = self._skeleton(now), state["psi"][now.index].requires_grad_()
         with torch.enable_grad():
-            steps = torch.autograd.grad(self._skeleton(now).batched(psi, v), (psi, v), u)
-        moved = psi.detach() + self.hyper_lr * steps[0], v.detach() + self.hyper_lr * steps[1]
+            (gradient,) = torch.autograd.grad(hypernetwork.batched(psi), psi, u)
+        moved = psi.detach() + self.step(u, gradient)
         # A hypernetwork that overflows would send its client NaN from then on: skip that step.
-        sound = self._skeleton(now).batched(*moved).isfinite().flatten(1).all(dim=1)
+        sound = hypernetwork.batched(moved).isfinite().flatten(1).all(dim=1)
         now.diverged.update(now.index[~sound].tolist())
-        for key, rows in zip(("psi", "v"), moved, strict=True):
-            state[key][now.index[sound]] = rows[sound]
+        state["psi"][now.index[sound]] = moved[sound]
+
+    def step(self, u: Tensor, gradient: Tensor) -> Tensor:
+        """The change in each client's (v_i, ψ_i), given u and the gradient Jᵀu."""
+        return self.hyper_lr * gradient
 
     def traffic(self, alpha: Tensor, now: Round) -> Traffic:
+        """The bytes of a round in which these weights were used."""
         return Traffic.each_way(now, now.net.P)
 
     def hypernetwork(self, federation: Federation) -> Hypernetwork:
@@ -100,8 +101,8 @@ class PFedLA(Method):
         return self.width or max(1, min(_WIDTH, _HEAD_SCALARS // logits))
 
     def _skeleton(self, now: Round) -> Hypernetwork:
-        with torch.device("meta"):
-            return self.hypernetwork(now.federation)
+        N, L = len(now.federation), len(now.net.layers)
+        return skeleton(N, L, self.embedding, self._width(now.federation))
 
 
 def mix(alpha: Tensor, theta: Tensor, now: Round) -> Tensor:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import torch
-from fedlib.cohort import Update
 from torch import Tensor
 
+from fedlib.cohort import Update
 from fedlib.personal.federation import Federation, Round
 from fedlib.personal.method import Method, State, Traffic, setting
 

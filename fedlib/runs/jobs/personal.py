@@ -1,0 +1,186 @@
+"""One personalized run: one method on one federation."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from fedlib.cohort import Network, Pool
+from fedlib.data import Split, class_counts, load_dataset, partition
+from fedlib.models import build
+from fedlib.personal import METHODS, Federation, Method, Progress, Round, run_rounds, score
+from fedlib.personal.methods.fedavg_ft import FineTunedFedAvg
+from fedlib.personal.methods.fedfomo import FedFomo
+from fedlib.personal.methods.fedrep import FedRep
+from fedlib.personal.methods.per_fedavg import PerFedAvg
+from fedlib.personal.methods.pfedhn import PFedHN
+from fedlib.personal.methods.pfedla import PFedLA
+from fedlib.personal.methods.pfedla_auto import AutoPFedLA
+from fedlib.personal.methods.pfedme import PFedMe
+from fedlib.runs import store
+from fedlib.runs.job import Cost, Job, Workspace
+from fedlib.seeds import stream
+
+
+@dataclass(frozen=True)
+class Case:
+    """All that methods must share to be compared: data, model, schedule and seed."""
+
+    dataset: str
+    partition: str
+    clients: int
+    participation: float
+    model: str
+    rounds: int
+    epochs: int
+    batch_size: int
+    seed: int
+    samples: int | None = None
+    """The mean client's size. None deals out the whole dataset."""
+    train: int | None = None
+    """A cap on each client's training images, so that cheap runs can have large test sets."""
+
+    def splits(self) -> list[Split]:
+        """Each client's indices into the dataset."""
+        dataset, rng = load_dataset(self.dataset), stream(self.seed, "partition")
+        splits = partition(dataset, self.partition, self.clients, rng, samples=self.samples)
+        return [replace(s, train=rng.permutation(s.train)[: self.train]) for s in splits]
+
+    def class_counts(self) -> np.ndarray:
+        """Training images by client and class."""
+        return class_counts(load_dataset(self.dataset), self.splits())
+
+    def federation(self, device: torch.device | str = "cpu") -> Federation:
+        """The clients, with only their own images on the device."""
+        dataset, splits = load_dataset(self.dataset), self.splits()
+        parts = [(s.train, s.val, s.test) for s in splits]
+        used = np.unique(np.concatenate([indices for part in parts for indices in part]))
+        x, y = dataset.images(used).to(device), dataset.labels(used).to(device)
+        module = build(self.model, dataset.shape, dataset.classes, stream(self.seed, "initial"))
+        net = Network(module, x[:2])
+        return Federation(
+            net,
+            net.flatten(module),
+            Pool(x, y),
+            [Split(*(np.searchsorted(used, indices) for indices in part)) for part in parts],
+            self.epochs,
+            self.batch_size,
+            self.participation,
+            self.seed,
+        )
+
+
+@dataclass(frozen=True)
+class History:
+    """What a run measured. Row e of each array belongs to round `rounds[e]`.
+
+    Attributes:
+        correct: Right answers, by evaluation and client, out of each client's `count`.
+        down: Bytes sent to clients over the whole run; `up` is the reverse.
+        diverged: (round, client) for each local training that blew up and was left out.
+        self_weights: For the pFedLA family, α^l_i by evaluation, client and layer.
+        weights: For the pFedLA family, the last α by client, layer and peer.
+        stored_correct: For the pFedLA family, the last right answers of the stored θ_i.
+    """
+
+    rounds: np.ndarray
+    correct: np.ndarray
+    count: np.ndarray
+    down: int
+    up: int
+    diverged: list[tuple[int, int]]
+    note: str | None
+    layers: list[str]
+    self_weights: np.ndarray | None = None
+    weights: np.ndarray | None = None
+    stored_correct: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class PersonalJob(Job[History]):
+    """Run a method, scoring every client's `part` of the data at evenly spaced rounds."""
+
+    code = ("personal",)
+
+    case: Case
+    method: Method
+    evaluations: int = 1
+    part: Literal["val", "test"] = "test"
+
+    def cacheable(self) -> bool:
+        return type(self.method) in METHODS.values()
+
+    def cost(self) -> Cost:
+        case, splits = self.case, self.case.splits()
+        train = sum(len(split.train) for split in splits) / len(splits)
+        scored = sum(len(getattr(split, self.part)) for split in splits)
+        visit, adapt = _samples(self.method, train, case)
+        visits = case.rounds * max(1, round(case.participation * case.clients))
+        scoring = len(self._evaluated()) * (0.3 * scored + case.clients * adapt)
+        results = 8 * case.clients * (4 * case.clients + 5 * len(self._evaluated()))
+        return Cost(case.model, case.dataset, visits * visit + scoring, results)
+
+    def run(self, work: Workspace) -> None:
+        method, federation = self.method, self.case.federation(work.device)
+        everyone = Round(federation, 0, np.arange(len(federation)))
+        saved = work.resume()
+        start = progress = (
+            Progress(**saved["at"]) if saved else Progress(0, method.init(federation))
+        )
+        log: dict[str, Any] = saved["log"] if saved else {"correct": [], "self_weights": []}
+        evaluated = self._evaluated()
+
+        for progress in run_rounds(method, federation, self.case.rounds, start):
+            if progress.round in evaluated:
+                log["correct"].append(score(method, federation, progress, self.part).correct)
+                if isinstance(method, PFedLA):
+                    alpha = method.weights(progress.state, everyone).cpu().numpy()
+                    log["self_weights"].append(alpha[everyone.clients, :, everyone.clients])
+            work.progress(progress.round / self.case.rounds)
+            work.checkpoint({"at": vars(progress), "log": log})
+
+        history: dict[str, Any] = {
+            "rounds": np.array(evaluated),
+            "correct": np.stack(log["correct"]),
+            "count": np.array([len(getattr(split, self.part)) for split in federation.splits]),
+            "down": progress.down,
+            "up": progress.up,
+            "diverged": list(progress.diverged),
+            "note": method.note(federation),
+            "layers": list(federation.net.layers),
+        }
+        if isinstance(method, PFedLA):
+            stored = score(method, federation, progress, self.part, method.stored)
+            history["stored_correct"] = stored.correct
+            history["self_weights"] = np.stack(log["self_weights"])
+            history["weights"] = method.weights(progress.state, everyone).cpu().numpy()
+        work.save("history", history)
+
+    def load(self, folder: Path) -> History:
+        return History(**store.load(folder / "history"))
+
+    def _evaluated(self) -> list[int]:
+        steps = range(1, self.evaluations + 1)
+        return sorted({-(-step * self.case.rounds // self.evaluations) for step in steps})
+
+
+def _samples(method: Method, train: float, case: Case) -> tuple[float, float]:
+    """Roughly how many training samples a client's visit costs, and adapting it for scoring."""
+    batch, plain = min(train, case.batch_size), train * case.epochs
+    match method:
+        case FineTunedFedAvg() | AutoPFedLA():
+            return plain, plain
+        case PerFedAvg():
+            return (plain * 4 / 3 if method.batches == 3 else plain), batch
+        case PFedMe():
+            return plain * method.inner_steps, 0
+        case PFedHN():
+            return 2 * batch * method.inner_steps + 150, 0  # unstacked, and a server step
+        case FedRep():
+            phases = (method.head_epochs, method.body_epochs)
+            return train * sum(case.epochs if e is None else e for e in phases), 0
+        case FedFomo():
+            return plain + 0.3 * method.held_out * train * (method.M + 2), 0
+    return plain, 0

@@ -1,0 +1,81 @@
+"""The profile's `personal` section: the federations and methods of notebooks 09 and 10."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from fedlib.errors import choose
+from fedlib.models import ARCHITECTURES
+from fedlib.personal import METHODS, make_method
+from fedlib.runs.section import Section
+
+
+def _known_method(name: str) -> str:
+    choose("method", name, METHODS)
+    return name
+
+
+def _known_model(name: str) -> str:
+    choose("model", name, dict.fromkeys(ARCHITECTURES))
+    return name
+
+
+def _valid(by_method: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    for name, settings in by_method.items():
+        make_method(name, **settings)
+    return by_method
+
+
+ByMethod = Annotated[dict[str, dict[str, Any]], AfterValidator(_valid)]
+Partitions = Annotated[tuple[Literal["split1", "split2"], ...], Field(min_length=1)]
+
+
+class Scale(Section):
+    """The size and schedule of a federation."""
+
+    clients: Annotated[int, Field(ge=2)]
+    participation: Annotated[float, Field(gt=0, le=1)] = 1.0
+    rounds: PositiveInt
+    epochs: PositiveInt = 1
+    samples: PositiveInt | None = None
+    """Images per client, before the 60/10/30 split. None deals out the whole dataset."""
+    train: Annotated[int, Field(ge=2)] | None = None
+    """A cap on each client's training images."""
+    evaluations: PositiveInt = 10
+    """Points on a curve."""
+    tuned: ByMethod = Field(default_factory=dict)
+    """What `fedlib tune` chose at this scale."""
+
+
+class Tuning(Section):
+    """The federations whose validation data `fedlib tune` uses."""
+
+    partitions: Partitions = ("split1",)
+    seeds: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] = (100,)
+
+
+class Personal(Section):
+    """A method's settings are its defaults, then `lr` or `rates`, `fixed`, and lastly `tuned`."""
+
+    dataset: tuple[str, ...] = ()
+    """A panel for each. By default, the profile's dataset."""
+    model: Annotated[str, AfterValidator(_known_model)] = "lenet"
+    batch_size: Annotated[int, Field(ge=2)] = 32
+    partitions: Partitions = ("split1", "split2")
+    methods: Annotated[
+        tuple[Annotated[str, AfterValidator(_known_method)], ...], Field(min_length=1)
+    ] = tuple(name for name in METHODS if name != "pfedla-topm")
+    lr: PositiveFloat = 0.1
+    rates: dict[str, PositiveFloat] = Field(default_factory=dict)
+    """By dataset, where it differs from `lr`."""
+    fixed: ByMethod = Field(default_factory=dict)
+    origin: str = "Settings are not tuned."
+    """Where the methods' settings come from. Captions repeat it."""
+    few: Scale | None = None
+    """Figures 2 and 4, and the sweep of HeurpFedLA's k."""
+    many: Scale | None = None
+    """Figures 3 and 5, and Table 1."""
+    heatmap: Scale
+    M: tuple[PositiveInt, ...] = (4, 5, 7, 9)
+    k: tuple[NonNegativeInt, ...] = (0, 1, 2, 3, 4, 5)
+    tuning: Tuning = Tuning()

@@ -1,0 +1,164 @@
+"""Choosing the personalized methods' settings on validation data, with six trials for each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from fedlib.runs.jobs.personal import History, PersonalJob
+    from fedlib.runs.profile import Profile
+
+SCALES = ("few", "many", "heatmap")
+_RATE_FACTORS = (0.5, 2.0)
+
+Settings = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One candidate's mean validation accuracy after the last round."""
+
+    method: str
+    settings: Settings
+    accuracy: float
+    diverged: bool
+
+
+def first_candidates(name: str, clients: int) -> list[Settings]:
+    """Four values of the setting that matters most to a method."""
+    values: Sequence[float]
+    match name:
+        case "pfedla" | "heurpfedla":
+            # The logits' gradient is proportional to α, which starts at 1 / clients.
+            setting, values = "hyper_lr", [clients * x for x in (0.03, 0.15, 0.75, 3.75)]
+        case "pfedla-topm":
+            setting, values = "hyper_lr", (0.3, 1.5, 7.5, 37.5)
+        case "fedavg-ft":
+            setting, values = "finetune", (0.15, 0.3, 0.6, 1.0)
+        case "per-fedavg" | "per-fedavg-hf":
+            setting, values = "meta_lr", (0.03, 0.1, 0.2, 0.4)
+        case "pfedme":
+            setting, values = "personal_lr", (0.01, 0.02, 0.04, 0.08)
+        case "pfedhn":
+            setting, values = "hyper_lr", (0.001, 0.003, 0.01, 0.03)
+        case _:
+            setting, values = "lr", (0.01, 0.03, 0.1, 0.3)
+    return [{setting: round(value, 6)} for value in values]
+
+
+def best(trials: Sequence[Trial], name: str) -> Trial:
+    """A method's most accurate trial, among those in which no client diverged if there are any."""
+    return max((t for t in trials if t.method == name), key=lambda t: (not t.diverged, t.accuracy))
+
+
+def search(
+    profile: Profile,
+    scale_name: str,
+    names: Sequence[str],
+    compute: Callable[[list[PersonalJob]], list[History]],
+) -> list[Trial]:
+    """Try each method's first candidates, then its best one at half and twice the clients' rate.
+
+    The profile's stored choices play no part, and test data is never scored.
+    """
+    from fedlib.personal import summarise
+    from fedlib.runs.plans import personal as plan
+
+    section = profile.personal
+    profile = profile.model_copy(update={"seeds": section.tuning.seeds})
+    scale = getattr(section, scale_name).model_copy(update={"tuned": {}})
+    partitions = ["overlap"] if scale_name == "heatmap" else section.tuning.partitions
+
+    def jobs(name: str, settings: Settings) -> list[PersonalJob]:
+        runs = plan.jobs(profile, scale, partitions, name, **settings)
+        return [replace(job, evaluations=1, part="val") for job in runs]
+
+    def attempt(candidates: list[tuple[str, Settings]]) -> list[Trial]:
+        groups = [jobs(*candidate) for candidate in candidates]
+        results = iter(compute([job for group in groups for job in group]))
+        trials = []
+        for candidate, group in zip(candidates, groups, strict=True):
+            runs = [next(results) for _ in group]
+            accuracy = fmean(summarise(run.correct[-1], run.count)["mean"] for run in runs)
+            trials.append(Trial(*candidate, accuracy, any(run.diverged for run in runs)))
+        return trials
+
+    def other_rates(leader: Trial) -> list[tuple[str, Settings]]:
+        lr = jobs(leader.method, leader.settings)[0].method.lr
+        return [(leader.method, leader.settings | {"lr": lr * x}) for x in _RATE_FACTORS]
+
+    trials = attempt([(n, c) for n in names for c in first_candidates(n, scale.clients)])
+    return trials + attempt([c for name in names for c in other_rates(best(trials, name))])
+
+
+@click.command()
+@click.option("--profile", help="A profile's name or file.  [default: quick]")
+@click.option("--dataset", help="A dataset's name or .npz file, in place of the profile's.")
+@click.option("--scale", "scales", multiple=True, type=click.Choice(SCALES), help="[default: all]")
+@click.option("--method", "methods", multiple=True, help="[default: the profile's]")
+@click.option(
+    "--trials",
+    "log",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write every trial to this CSV file.",
+)
+def tune(
+    profile: str | None,
+    dataset: str | None,
+    scales: tuple[str, ...],
+    methods: tuple[str, ...],
+    log: Path | None,
+) -> None:
+    """Choose the personalized methods' settings on validation data.
+
+    Every method gets six trials. The choices are printed as a profile, ready for --profile.
+    """
+    import pandas as pd
+    import yaml
+
+    from fedlib.data import load_dataset
+    from fedlib.errors import InputError
+    from fedlib.files import csv_text, write_text
+    from fedlib.personal import make_method
+    from fedlib.runs.compute import compute
+    from fedlib.runs.profile import NAMES, load_profile, override
+
+    resolved = override(load_profile(profile), ["personal"], {"dataset": dataset})
+    section = resolved.personal
+    for name in methods:
+        make_method(name)
+    if missing := [name for name in scales if getattr(section, name) is None]:
+        raise InputError(f"The profile has no {missing[0]!r} scale. Add it, or leave --scale out.")
+    usual = {
+        "few": section.methods,
+        "many": section.methods + ("pfedla-topm",) * bool(section.M),
+        "heatmap": ("pfedla",),
+    }
+    data = ", ".join(load_dataset(name).name for name in section.dataset or [resolved.dataset])
+
+    chosen, rows = {}, []
+    for scale in scales or [name for name in SCALES if getattr(section, name)]:
+        names = list(dict.fromkeys(methods or usual[scale]))
+        trials = search(resolved, scale, names, lambda jobs: compute(jobs, "tuning")[0])
+        # A profile is merged into the one it extends, so an old rate must be overwritten too.
+        unchanged = {n: {"lr": section.fixed.get(n, {}).get("lr", section.lr)} for n in names}
+        chosen[scale] = {"tuned": {n: unchanged[n] | best(trials, n).settings for n in names}}
+        rows += [
+            {"dataset": data, "scale": scale, "method": t.method}
+            | {"settings": " ".join(f"{key}={value:g}" for key, value in t.settings.items())}
+            | {"validation_pct": round(100 * t.accuracy, 2), "diverged": t.diverged}
+            | {"chosen": t is best(trials, t.method)}
+            for t in sorted(trials, key=lambda t: names.index(t.method))
+        ]
+    parent = resolved.name if resolved.name in NAMES else profile
+    origin = f"Settings were tuned on validation data of {data}."
+    result = {"extends": parent, "personal": {"origin": origin, **chosen}}
+    click.echo(yaml.safe_dump(result, sort_keys=False, default_flow_style=None), nl=False)
+    if log:
+        write_text(log, csv_text(pd.DataFrame(rows)))
