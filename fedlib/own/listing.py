@@ -140,7 +140,7 @@ def _column(cell: str) -> str:
 
 
 def _number(text: str) -> Decimal | None:
-    text = text.replace("\u2212", "-")
+    text = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
     return (
         Decimal(text.replace(",", ".")) if len(text) <= 100 and _DECIMAL.fullmatch(text) else None
     )

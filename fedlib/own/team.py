@@ -1,6 +1,7 @@
 """Choosing the best K of a folder of checkpoints."""
 
 import copy
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -97,10 +98,7 @@ def select(
     rng, counts = stream(seed, "select"), None
 
     if method == "dedes":
-        vectors = [head.vector for head in heads]
-        architectures = [entry.architecture for entry in entries]
-        selection = oneshot.dedes(vectors, scores, sizes, k, rng, options, architectures)
-        team, reasons = selection.team, [selection.reason(i) for i in range(len(entries))]
+        team, reasons = _dedes(entries, heads, k, rng, options)
     elif method == "coverage":
         team, reasons, counts = _coverage(entries, heads, sizes, k)
     elif method == "rs":
@@ -146,6 +144,34 @@ def _settings(method: str, settings: dict[str, Any]) -> oneshot.Settings:
     return oneshot.Settings(**settings)
 
 
+def _dedes(
+    entries: list[Entry],
+    heads: list[Head],
+    k: int,
+    rng: np.random.Generator,
+    options: oneshot.Settings,
+) -> tuple[np.ndarray, list[str]]:
+    """The team and every model's reason. The paper skips empty clusters; a user still wants k."""
+    scores, sizes = [entry.score for entry in entries], [entry.size for entry in entries]
+    vectors = [head.vector for head in heads]
+    architectures = [entry.architecture.casefold() for entry in entries]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*short of K", oneshot.SelectionWarning)
+        selection = oneshot.dedes(vectors, scores, sizes, k, rng, options, architectures)
+    reasons = [selection.reason(i) for i in range(len(entries))]
+    others = sorted(np.setdiff1d(selection.kept, selection.team), key=lambda i: -scores[i])
+    added = np.array(others[: k - len(selection.team)], np.int64)
+    for i in added:
+        reasons[i] = "chosen: the best score left, in place of an empty cluster"
+    if len(added):
+        message = (
+            f"Only {len(selection.team)} of {k} clusters have members, so the best remaining "
+            "scores complete the team. That is usual when an architecture has few models."
+        )
+        warnings.warn(message, oneshot.SelectionWarning, stacklevel=3)
+    return np.union1d(selection.team, added), reasons
+
+
 def _coverage(
     entries: list[Entry], heads: list[Head], sizes: np.ndarray, k: int
 ) -> tuple[np.ndarray, list[str], Tensor]:
@@ -159,10 +185,10 @@ def _coverage(
     counts = smoothed_counts(shares, sizes)
     order = select_by_coverage(counts, k)
     further = (counts / (1 + counts[order].sum(dim=0))).log1p().sum(dim=1)
-    reasons = [f"passed over: it would add {gain:.3g} to the coverage" for gain in further.tolist()]
+    reasons = [f"passed over: it would add {gain:,.2f} to the coverage" for gain in further.tolist()]
     for turn, (i, gains) in enumerate(zip(order, coverage_gains(counts, order), strict=True)):
         reasons[i] = (
-            f"chosen: pick {turn + 1}, adding {gains.sum():.3g} to the coverage, "
+            f"chosen: pick {turn + 1}, adding {gains.sum():,.2f} to the coverage, "
             f"most in class {gains.argmax()}"
         )
     team = np.sort(order)

@@ -158,6 +158,14 @@ def test_a_mixed_market_takes_a_factory_for_each_architecture(tmp_path):
         team.module({"narrow": Net})
 
 
+def test_a_market_of_lone_architectures_still_gives_k_members(tmp_path):
+    write(tmp_path, {f"{i}.pt": Net(i, width=6 + i).state_dict() for i in range(4)})
+    with pytest.warns(oneshot.SelectionWarning) as caught:
+        team = select(tmp_path, 3, s=0)
+    assert team.members["file"].tolist() == ["0.pt", "1.pt", "2.pt"]
+    assert "Only 1 of 3 clusters" in str(caught[-1].message) and len(caught) == 2
+
+
 def test_an_ambiguous_classifier_is_asked_for(tmp_path):
     write(tmp_path, {"a.pt": {"student": Net(0).state_dict(), "teacher": Net(1).state_dict()}})
     with pytest.raises(InputError, match=r"a.pt.*student.answer \(3 outputs\), teacher.*--layer"):
