@@ -4,6 +4,7 @@ Each round trains a fresh generator against the teachers, adds its best batch to
 and trains the student on the pool. No real image is used.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedlib.errors import InputError
 from fedlib.seeds import drawing_from
 
 
@@ -33,6 +35,15 @@ class Recipe:
     passes: int = 1  # over the pool per round
     student_lr: float = 0.005
     temperature: float = 20.0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            optional = name in ("bn_weight", "boundary_weight", "padding", "crop_pool")
+            if not 0 <= value < math.inf or (value == 0 and not optional):
+                wanted = "zero or more" if optional else "above zero"
+                raise InputError(f"DENSE's {name} is {value}. Give a finite value {wanted}.")
+        if self.batch < 2:
+            raise InputError("DENSE's batch is 1, which BatchNorm cannot train on. Give 2 or more.")
 
 
 class Generator(nn.Module):
@@ -140,7 +151,7 @@ class Dense:
     classes: int
     mean: Tensor
     std: Tensor
-    recipe: Recipe = Recipe()
+    recipe: Recipe
 
     def standardise(self, images: Tensor) -> Tensor:
         x = (images - self.mean.view(-1, 1, 1)) / self.std.view(-1, 1, 1)

@@ -16,10 +16,11 @@ def share_error(estimated: Tensor, counts: Tensor) -> Tensor:
 def label_leakage(estimated: Tensor, counts: Tensor) -> float:
     """The part of a uniform guess's error that the estimate removes, over a whole market.
 
-    1 means that the shares are known exactly; 0 or less, that the attack learnt nothing.
+    1 means that the shares are known exactly; 0 or less, that the attack learnt nothing. It is
+    NaN if the uniform guess is already exact.
     """
-    uniform = torch.full_like(estimated, 1 / estimated.shape[1])
-    return float(1 - share_error(estimated, counts).sum() / share_error(uniform, counts).sum())
+    blind = float(share_error(torch.full_like(estimated, 1 / counts.shape[1]), counts).mean())
+    return 1 - float(share_error(estimated, counts).mean()) / blind if blind > 1e-6 else torch.nan
 
 
 def membership_auc(member_losses: Tensor, outsider_losses: Tensor) -> float:

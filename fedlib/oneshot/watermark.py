@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
 from fedlib.cohort import Network, Pool, sgd, train
@@ -34,32 +33,29 @@ def draw_key(size: int, shape: Sequence[int], classes: int, rng: np.random.Gener
     return Key(F.interpolate(tiles, tuple(shape[1:])), labels)
 
 
-def embed(
+def fine_tune(
     net: Network,
-    models: Tensor,
-    keys: Sequence[Key],
-    pool: Pool,
-    shards: Sequence[NDArray[np.int64]],
-    rngs: Sequence[np.random.Generator],
+    model: Tensor,
+    data: Pool,
+    rng: np.random.Generator,
     *,
+    key: Key | None = None,
     epochs: int,
     lr: float,
     batch_size: int,
 ) -> Tensor:
-    """Fine-tune each model on its own data and its key, repeated to a quarter of the data."""
-    images, labels, mixed, start = [], [], [], 0
-    for shard, key in zip(shards, keys, strict=True):
-        images += [pool.x[shard], key.images.to(pool.x)]
-        labels += [pool.y[shard], key.labels.to(pool.y)]
-        own, triggers = np.split(start + np.arange(len(shard) + len(key.labels)), [len(shard)])
-        repeats = max(1, round(len(own) / 4 / len(triggers)))
-        mixed.append(np.concatenate([own, np.tile(triggers, repeats)]))
-        start += len(own) + len(triggers)
-    step = sgd(lambda epoch: lr * (1 - epoch / epochs), momentum=0.9)
-    marked = Pool(torch.cat(images), torch.cat(labels))
-    return train(
-        net, models, marked, mixed, rngs, step, epochs=epochs, batch_size=batch_size
-    ).models
+    """Train a model further. A key is embedded by repeating it to about a quarter of the data."""
+    x, y = data.x, data.y
+    if key is not None:
+        repeats = max(1, round(len(y) / 4 / len(key.labels)))
+        x = torch.cat([x, *[key.images.to(x)] * repeats])
+        y = torch.cat([y, *[key.labels.to(y)] * repeats])
+    step = sgd(lambda epoch: lr * (1 - epoch / epochs), momentum=0.9, clip=5.0)
+    shards = [np.arange(len(y))]
+    out = train(
+        net, model[None], Pool(x, y), shards, [rng], step, epochs=epochs, batch_size=batch_size
+    )
+    return out.models[0]
 
 
 def verify(logits: Tensor, key: Key, significance: float = 1e-6) -> Verdict:

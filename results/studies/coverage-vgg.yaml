@@ -1,4 +1,4 @@
-# The same with another architecture, trained twice as long on smaller clients.
+# The same with another architecture, trained three times as long on smaller clients.
 extends: coverage-lenet.yaml
 oneshot:
   main: {model: [vgg-small], partitions: [noniid-lds, noniid-lk]}

@@ -1,0 +1,1 @@
+dense: {dataset: cifar10, model: [resnet50], m: 5}

@@ -1,0 +1,116 @@
+"""The job that distils a market with DENSE, round by round."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from fedlib.data import load_dataset
+from fedlib.models import build
+from fedlib.oneshot.dense import Dense, Recipe, Teacher
+from fedlib.oneshot.market import Predictions
+from fedlib.runs import store
+from fedlib.runs.job import Cost, Job, Workspace
+from fedlib.runs.jobs.market import MarketJob
+from fedlib.seeds import stream, torch_stream
+
+_SHOWN = 256  # synthetic images kept for display
+_GENERATOR = 4  # its rough cost in client models, when its width is chosen to suit theirs
+
+
+@dataclass(frozen=True, eq=False)
+class Distilled:
+    """Accuracies are percentages. The student's is that of the last round."""
+
+    teacher_accuracy: float
+    student_accuracy: float
+    validation_curve: np.ndarray  # [rounds], the student's; NaN without validation images
+    losses: np.ndarray  # [rounds, 4]: the generator's three terms, then the student's loss
+    images: np.ndarray  # the newest synthetic ones, [n, C, H, W] in 0..1
+    labels: np.ndarray  # the classes that they were asked to show
+
+
+@dataclass(frozen=True)
+class DenseJob(Job[Distilled]):
+    """A student of the market's first architecture learns from all of its models."""
+
+    market: MarketJob
+    recipe: Recipe
+
+    code = ("oneshot/dense.py",)
+
+    def needs(self) -> list[Job]:
+        return [self.market]
+
+    def cost(self) -> Cost:
+        r, m = self.recipe, self.market.m
+        synthesis = r.rounds * r.steps * r.batch * (m + 1 + _GENERATOR)
+        distillation = r.passes * r.batch * r.rounds * (r.rounds + 1) / 2 * (1 + 0.3 * m)
+        samples = int(synthesis + distillation)
+        return Cost(
+            model=self.market.model[0], dataset=self.market.dataset, samples=samples, bytes=2**21
+        )
+
+    def run(self, work: Workspace) -> None:
+        market, data = work.result(self.market), load_dataset(self.market.dataset)
+        seed, device = self.market.seed, work.device
+
+        def module(name: str, weights: dict[str, Tensor] | None) -> nn.Module:
+            built = build(name, data.shape, data.classes, stream(seed, "student"))
+            if weights is not None:
+                built.load_state_dict(weights)
+            return built.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+        @torch.no_grad()
+        def accuracy(model: nn.Module, on: Predictions) -> float:
+            if not len(on.indices):
+                return np.nan
+            model.eval()
+            batches = np.array_split(on.indices, -(-len(on.indices) // 256))
+            answers = [model(data.images(batch).to(device)).argmax(dim=1) for batch in batches]
+            return on.accuracy(torch.cat(answers).cpu().numpy())
+
+        uploads = zip(market.architectures, market.files, strict=True)
+        teacher = Teacher([module(name, load_file(file)) for name, file in uploads])
+        mean, std = (torch.tensor(moment, device=device) for moment in (data.mean, data.std))
+        dense = Dense(teacher, data.shape, data.classes, mean, std, self.recipe)
+
+        state: dict[str, Any] = work.resume() or {"images": [], "labels": [], "history": []}
+        student = module(self.market.model[0], state.get("student"))
+        optimiser = dense.optimiser(student)
+        for weight, velocity in zip(student.parameters(), state.get("velocity", ()), strict=False):
+            optimiser.state[weight]["momentum_buffer"] = torch.empty_like(weight).copy_(velocity)
+        state["images"] = [batch.to(device) for batch in state["images"]]
+
+        for done in range(len(state["history"]), self.recipe.rounds):
+            generator = torch_stream(stream(seed, "dense", done), device)
+            batch = dense.synthesise(student, generator)
+            state["images"].append(batch.images.contiguous())
+            state["labels"].append(batch.labels.cpu())
+            loss = dense.distil(student, optimiser, torch.cat(state["images"]), generator)
+            validation = accuracy(student, market.validation)
+            state["history"].append(np.array([validation, *batch.losses.tolist(), float(loss)]))
+            state["student"] = dict(student.state_dict())
+            state["velocity"] = [
+                optimiser.state[w]["momentum_buffer"] for w in student.parameters()
+            ]
+            work.checkpoint(state)
+            work.progress((done + 1) / self.recipe.rounds)
+
+        history = np.stack(state["history"])
+        result = Distilled(
+            accuracy(teacher, market.test),
+            accuracy(student, market.test),
+            history[:, 0],
+            history[:, 1:],
+            torch.cat(state["images"])[-_SHOWN:].cpu().numpy(),
+            torch.cat(state["labels"])[-_SHOWN:].numpy(),
+        )
+        work.save("distilled", vars(result))
+
+    def load(self, folder: Path) -> Distilled:
+        return Distilled(**store.load(folder / "distilled"))

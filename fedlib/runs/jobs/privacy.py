@@ -1,0 +1,173 @@
+"""Jobs that attack a market's uploads, and that watermark some of them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import Tensor
+
+from fedlib.cohort import Network, Pool, evaluate, predict
+from fedlib.data import load_dataset
+from fedlib.models import build
+from fedlib.oneshot.market import Market
+from fedlib.oneshot.privacy import membership_auc, noisy_outputs, noisy_weights
+from fedlib.oneshot.watermark import draw_key, fine_tune, verify
+from fedlib.runs import store
+from fedlib.runs.job import Cost, Job, Workspace
+from fedlib.runs.jobs.market import MarketJob
+from fedlib.seeds import stream, torch_stream
+
+
+@dataclass(frozen=True, eq=False)
+class Audit:
+    """What an attacker and a user get from a defended market, with a row for each model."""
+
+    head_weights: list[np.ndarray]  # the last layers, as uploaded
+    head_biases: list[np.ndarray]
+    membership_auc: np.ndarray  # the client's training samples against its own test samples
+    labels: np.ndarray  # predicted classes on the market's test images
+
+
+@dataclass(frozen=True)
+class AuditJob(Job[Audit]):
+    """Add any noise to a market's weights or outputs, then attack and test each model."""
+
+    market: MarketJob
+    weight_noise: float = 0.0  # if any, weights are first clipped to the market's median norm
+    output_noise: float = 0.0
+
+    code = ("oneshot/privacy.py",)
+
+    def needs(self) -> list[Job]:
+        return [self.market]
+
+    def cost(self) -> Cost:
+        job, dealt = self.market, _dealt(self.market)
+        inferences = 0.9 * dealt + job.m * min(job.test_images or dealt, 0.2 * dealt)
+        samples = int(0.3 * inferences)
+        return Cost(
+            model=job.model[-1], dataset=job.dataset, samples=samples, bytes=int(inferences)
+        )
+
+    def run(self, work: Workspace) -> None:
+        market, splits = work.result(self.market), self.market.splits()
+        data, uploads = load_dataset(self.market.dataset), _Uploads(self.market, market, work)
+        if self.weight_noise:
+            norms = [float(row[:, : net.P].norm()) for net, row in map(uploads, range(len(market)))]
+        test = data.images(market.test.indices).to(work.device)
+        weights, biases, aucs, labels = [], [], [], []
+        for i, client in enumerate(market.clients):
+            net, row = uploads(i)
+            generator = torch_stream(stream(self.market.seed, "noise", client), work.device)
+            if self.weight_noise:
+                bound = float(np.median(norms))
+                row[:, : net.P] = noisy_weights(
+                    row[:, : net.P], bound, self.weight_noise, generator
+                )
+            members, outsiders = splits[client].train, splits[client].test
+            own = np.concatenate([members, outsiders])
+            on_own, on_test = (
+                noisy_outputs(predict(net, row, x)[0], self.output_noise, generator)
+                for x in (data.images(own).to(work.device), test)
+            )
+            # In single precision confident answers all tie at a loss of zero.
+            loss = F.cross_entropy(on_own.cpu().double(), data.labels(own), reduction="none")
+            aucs.append(membership_auc(loss[: len(members)], loss[len(members) :]))
+            labels.append(on_test.argmax(dim=1).cpu().numpy().astype(market.test.labels.dtype))
+            state = net.unflatten(row[0].cpu())
+            weights.append(state[f"{net.head}.weight"].numpy().copy())
+            biases.append(state[f"{net.head}.bias"].numpy().copy())
+            work.progress((i + 1) / len(market))
+        work.save("audit", vars(Audit(weights, biases, np.array(aucs), np.stack(labels))))
+
+    def load(self, folder: Path) -> Audit:
+        return Audit(**store.load(folder / "audit"))
+
+
+@dataclass(frozen=True)
+class WatermarkJob(Job[list[dict[str, Any]]]):
+    """The first clients mark their models. The result has a record per owner and suspect model."""
+
+    market: MarketJob
+    owners: int
+    triggers: int
+    passes: int
+    rate: float
+    weight_noise: float = 0.5  # one thief's attempt to remove the mark; another fine-tunes
+
+    code = ("oneshot/watermark.py", "oneshot/privacy.py")
+
+    def needs(self) -> list[Job]:
+        return [self.market]
+
+    def cost(self) -> Cost:
+        job = self.market
+        samples = 2.25 * self.passes * min(self.owners, job.m) * 0.7 * _dealt(job) / job.m
+        return Cost(model=job.model[-1], dataset=job.dataset, samples=int(samples), bytes=2**12)
+
+    def run(self, work: Workspace) -> None:
+        market, splits = work.result(self.market), self.market.splits()
+        data, uploads = load_dataset(self.market.dataset), _Uploads(self.market, market, work)
+        options: dict[str, Any] = {
+            "epochs": self.passes,
+            "lr": self.rate,
+            "batch_size": self.market.batch_size,
+        }
+
+        def pool(indices: np.ndarray) -> Pool:
+            return Pool(data.images(indices).to(work.device), data.labels(indices).to(work.device))
+
+        records = []
+        for i, client in enumerate(market.clients[: self.owners]):
+            net, plain = uploads(i)
+            rng = stream(self.market.seed, "watermark", client)
+            key = draw_key(self.triggers, data.shape, data.classes, rng)
+            own, test = pool(splits[client].train), pool(splits[client].test)
+            marked = fine_tune(net, plain[0], own, rng, key=key, **options)
+            noisy, weights = marked.clone(), marked[None, : net.P]
+            generator = torch_stream(rng, work.device)
+            noisy[: net.P] = noisy_weights(
+                weights, float(weights.norm()), self.weight_noise, generator
+            )
+            # The thief has data of its own: the next client's.
+            theirs = pool(splits[(client + 1) % len(splits)].train)
+            suspects = {
+                "unmarked": plain[0],
+                "marked": marked,
+                "marked, then noised": noisy,
+                "marked, then fine-tuned": fine_tune(net, marked, theirs, rng, **options),
+            }
+            for suspect, row in suspects.items():
+                verdict = verify(predict(net, row[None], key.images.to(work.device))[0], key)
+                accuracy = evaluate(net, row[None], test, [np.arange(len(test.y))]).accuracy[0]
+                found = {"owner": int(client), "suspect": suspect, "accuracy": float(accuracy)}
+                records.append(found | verdict._asdict())
+        work.save("watermarks", {"records": records})
+
+    def load(self, folder: Path) -> list[dict[str, Any]]:
+        return store.load(folder / "watermarks")["records"]
+
+
+class _Uploads:
+    """Reads a market's models one at a time, each as its network and a cohort of one."""
+
+    def __init__(self, job: MarketJob, market: Market, work: Workspace) -> None:
+        data = load_dataset(job.dataset)
+        example = data.images(np.arange(2)).to(work.device)
+        self.market = market
+        self.nets = {
+            name: Network(build(name, data.shape, data.classes, stream(0)), example)
+            for name in job.model
+        }
+
+    def __call__(self, model: int) -> tuple[Network, Tensor]:
+        net = self.nets[self.market.architectures[model]]
+        return net, net.flatten(load_file(self.market.files[model]))[None].to(net.device)
+
+
+def _dealt(job: MarketJob) -> int:
+    everything = len(load_dataset(job.dataset))
+    return min(everything, job.m * (job.samples or everything))
