@@ -26,6 +26,7 @@ from fedlib.own import export
 from fedlib.personal import Federation, Method, Progress, Round
 from fedlib.seeds import stream
 
+LR = 0.05  # the published 0.01 is for hundreds of rounds, and barely moves in thirty
 HELD_OUT = 0.3  # pFedLA's test share
 MAX_PIXELS = 1024 * 1024  # for the built-in networks, whose first linear layer grows with the image
 
@@ -108,11 +109,13 @@ def personalize(
         participation: The share of clients that take part in a round.
         standardise: Whether to give each channel mean 0 and deviation 1 on the training images.
         out: A folder to save to, which is checked before training.
-        settings: The method's own, such as `lr`.
+        settings: The method's own, such as `lr`, which is 0.05 for all but pFedHN.
     """
     _check(participation, seed, rounds=rounds, epochs=epochs, batch_size=batch_size)
     if isinstance(method, str):
         method = personal.make_method(method, **settings)
+        if "lr" not in settings and method.lr == Method.lr:  # pFedHN has a rate of its own
+            method = replace(method, lr=LR)
     elif settings:
         raise InputError(f"Give {', '.join(settings)} to the method itself when you make it.")
     dataset = npz.from_arrays(data) if isinstance(data, Mapping) else load_dataset(data)
