@@ -9,6 +9,8 @@ from pathlib import Path
 import click
 
 from fedlib.errors import InputError, RunFailed
+from fedlib.own.commands import personalize, select
+from fedlib.runs.tuning import tune
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 scheduler_option = click.option(
@@ -16,7 +18,9 @@ scheduler_option = click.option(
 )
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[select, personalize, tune], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="fedlib")
 def cli() -> None:
     """Reproduce DeDES and pFedLA, or use them on your own models and data."""
@@ -111,7 +115,7 @@ def main() -> None:
         error.show()
         code = error.exit_code
     except click.Abort:
-        click.echo("Stopped. Finished work is kept; run the command again to go on.", err=True)
+        click.echo("Stopped. Earlier results and cached work are kept.", err=True)
         code = 130
     except (InputError, RunFailed, OSError) as error:
         click.echo(f"Error: {error}", err=True)

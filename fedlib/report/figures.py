@@ -29,7 +29,8 @@ _METHODS = {
     **{"Model Ensemble": _INDIGO, "Coverage": _WINE},
     **{"pFedLA": _RED, "HeurpFedLA": _ORANGE, "Local": _BLACK, "FedAvg-FT": _BLUE},
     **{"Per-FedAvg": _SKY, "pFedMe": _GREEN, "pFedHN": _PINK, "FedBN": _OLIVE},
-    **{"FedRep": _INDIGO, "FedFomo": _TEAL},
+    **{"FedRep": _INDIGO, "FedFomo": _TEAL, "pFedLA-Auto (ours)": _WINE},
+    **{"Per-FedAvg (HF)": _SKY, "pFedLA (top-M)": _RED},
 }
 
 

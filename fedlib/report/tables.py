@@ -73,13 +73,14 @@ class Table:
         columns: str | Sequence[str] | None,
         digits: int = 2,
     ) -> "Table":
-        """Pivot a tidy frame. Without `rows` it is printed as it is."""
+        """Pivot a tidy frame. Without `rows`, its `columns` are printed as they are."""
+        across = [columns] if isinstance(columns, str) else list(columns or ())
         if rows is None or "value" not in tidy:
+            tidy = tidy[across] if across and rows is None else tidy
             shown = tidy.astype(object).itertuples(index=False)
             body = [[_cell(value, digits) for value in row] for row in shown]
             return cls([str(name) for name in tidy], body, len(tidy.columns), caption)
 
-        across = [columns] if isinstance(columns, str) else list(columns or ())
         tidy = tidy.assign(seed=tidy.get("seed", 0), published=_published_values(id, tidy))
         down = _with_varying_settings(tidy, list(rows), across)
         cells: dict[tuple[str, ...], dict[str, str]] = {}

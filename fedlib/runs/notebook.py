@@ -76,7 +76,7 @@ class Notebook:
                     progress_bar=False,
                     request_save_on_cell_execute=False,
                     stderr_file=sys.stderr,
-                    extra_arguments=["--IPKernelApp.log_level=ERROR"],
+                    extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
                 )
                 outputs = [output for cell in executed.cells for output in cell.get("outputs", ())]
                 if any(output.output_type == "error" for output in outputs):

@@ -114,7 +114,7 @@ class Run:
     ) -> Table:
         """Keep a table: tidy as CSV, and as a paper would print it in Markdown and LaTeX.
 
-        Each cell holds the mean of `value` over seeds. Without `rows`, it is printed as it is.
+        Each cell holds the mean of `value` over seeds. Without `rows`, `columns` print as they are.
         """
         table = Table.of(id, tidy, caption, rows, columns, digits)
         texts = {"csv": csv_text(tidy), "md": table.markdown(), "tex": table.latex()}
@@ -129,6 +129,11 @@ class Run:
             files[f"tables/{id}.csv"] = csv_text(plotted).encode()
         self._keep(id, "figure", caption, files)
         return picture
+
+    def tables(self, ids: Iterable[str]) -> dict[str, pd.DataFrame]:
+        """Those of these tables that finished notebooks have written to `out`."""
+        made = {id for record in manifest.read(self.out).values() for id in record["outputs"]}
+        return {id: pd.read_csv(self.out / "tables" / f"{id}.csv") for id in made & set(ids)}
 
     def _keep(self, id: str, kind: str, caption: str, files: dict[str, bytes]) -> None:
         if safe_name(id) != id:

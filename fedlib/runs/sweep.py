@@ -135,5 +135,6 @@ def _tables(point: Point) -> list[pd.DataFrame]:
     for id, path in paths.items():
         if path.exists():
             table = pd.read_csv(path, dtype=str, keep_default_na=False)
-            tables.append(pd.DataFrame(lead | {"table": id}, table.index).join(table, rsuffix="_"))
+            table = table.rename(columns={"table": "its_table"})
+            tables.append(pd.DataFrame(lead | {"table": id}, table.index).join(table))
     return tables

@@ -1,0 +1,56 @@
+"""Verdicts on made-up results whose answers are known."""
+
+import math
+
+import pandas as pd
+import pytest
+
+from fedlib.report.ledger import Claim, gap, ledger
+
+
+def judge(gains, table="made_up", **options):
+    """A beats B by each gain in one seed. Seeds differ by far more, which pairing must remove."""
+    rows = [
+        {"partition": partition, "seed": seed, "method": method, "value": 20.0 * seed + lead}
+        for seed, gain in enumerate(gains)
+        for partition, sign in (("noniid-l3", 1), ("homo", -5))
+        for method, lead in (("A", sign * gain), ("B", 0))
+    ]
+    claim = Claim("X", "A beats B", "", table, gap("A", "B", partition="noniid"), **options)
+    tables = {"made_up": pd.DataFrame(rows).assign(metric="accuracy_pct")}
+    return ledger([claim], tables).iloc[0]
+
+
+@pytest.mark.parametrize(
+    ("gains", "options", "expected"),
+    [
+        ([3, 4, 5], {}, "holds"),
+        ([-3, -4, -5], {}, "contradicted"),
+        ([1, 2, 3], {}, "undecided"),  # 2 ± 2.48
+        ([1, 2, 3], {"margin": -1}, "holds"),
+        ([3, 4, 5], {"margin": 7, "below": True}, "holds"),
+        ([3, 4, 5], {"margin": 1, "below": True}, "contradicted"),
+        ([0, 0, 0], {}, "undecided"),
+        ([9, 9.01], {}, "undecided"),  # too few seeds, however clear
+        ([9], {}, "undecided"),
+        ([9], {"exact": True}, "holds"),
+    ],
+)
+def test_verdicts(gains, options, expected):
+    assert judge(gains, **options).verdict == expected
+
+
+def test_the_effect_and_interval_by_hand():
+    row = judge([3, 4, 5])
+    assert [row.effect, row.low, row.high] == pytest.approx([4, 1.51586, 6.48414], abs=1e-5)
+    assert row.setting == "seeds 0, 1, 2"
+
+
+def test_a_claim_without_its_table_says_so():
+    row = judge([3, 4, 5], table="absent")
+    assert (row.verdict, row.setting, math.isnan(row.effect)) == ("undecided", "not run", True)
+
+
+def test_the_published_effect_is_the_same_statistic_on_the_papers_table():
+    claim = Claim("X", "", "", "dedes_table8", gap("Model Ensemble", "DENSE", partition="homo"))
+    assert ledger([claim], {}).published[0] == pytest.approx(62.15 - 58.84)

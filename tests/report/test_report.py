@@ -1,0 +1,70 @@
+import math
+
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fedlib import report, runs
+from fedlib.files import csv_text, safe_name
+from fedlib.report.tables import Table
+
+HOSTILE = r"<script>=1|x_y & $5% {b}\ [*]"
+
+
+def test_the_interval_of_three_values_by_hand():
+    half = 4.302653 / math.sqrt(3)  # Student's t on 2 degrees of freedom; the deviation is 1
+    assert report.interval([1, 2, 3]) == pytest.approx((2, 2 - half, 2 + half))
+    assert math.isnan(report.interval([1])[1])
+
+
+def test_a_published_value_appears_only_for_its_own_setting():
+    row = report.published("dedes_table6").iloc[0].to_dict()
+    rows = [row | {"m": m, "seed": s, "value": 90.0 + s} for m in (400, 40) for s in range(3)]
+    table = Table.of("dedes_table6", pd.DataFrame(rows), "Accuracy.", ["partition"], "method")
+    assert table.header == ["m", "partition", "DeDES"]  # m varies, so it is not averaged over
+    assert table.body == [
+        ["400", "homo", "91.00 ± 2.48 (published 96.33)"],
+        ["40", "homo", "91.00 ± 2.48"],
+    ]
+
+
+def test_a_caption_names_what_was_used():
+    frame = pd.DataFrame({"dataset": "digits", "m": 10, "K": [5.0, None], "seed": [1, 0]})
+    assert report.setting(frame) == "digits; m = 10; K = 5; seeds 0, 1"
+
+
+def test_text_stays_text_in_every_format(tmp_path):
+    run = runs.start("toy", out=tmp_path)
+    frame = pd.DataFrame({"dataset": [HOSTILE, "=cmd()"], "metric": "x", "value": [-1.5, 2.5]})
+    table = run.table("t", frame, HOSTILE, rows=["dataset"])
+    run.finish()
+    assert Table.from_markdown((tmp_path / "tables/t.md").read_text()) == table
+    assert "<script>" not in (tmp_path / "index.html").read_text()
+    assert "&lt;script&gt;=1|x_y" in (tmp_path / "index.html").read_text()
+    latex = r"$<$script$>$=1$|$x\_y \& \$5\% \{b\}\textbackslash{} {[}{*}{]}"
+    assert latex in (tmp_path / "tables/t.tex").read_text()
+    assert csv_text(frame).splitlines()[1:] == [f"{HOSTILE},x,-1.5", "'=cmd(),x,2.5"]
+
+
+@settings(max_examples=50, deadline=None, derandomize=True, database=None)
+@given(st.text(), st.text())
+def test_file_names_stay_distinct_and_inside_their_folder(one, other):
+    assert (safe_name(one) == safe_name(other)) == (one == other)
+    assert safe_name(one).strip(".")
+    assert not set(safe_name(one)) & set('/\\:*?"<>| \0')
+
+
+def test_a_figure_is_the_same_bytes_each_time(tmp_path):
+    def draw(out):
+        run = runs.start("toy", out=out)
+        fig, (ax,) = report.panels(1)
+        frame = pd.DataFrame({"K": [1, 1, 2, 2], "value": [1.0, 2.0, 3.0, 5.0]})
+        report.band(ax, frame, "K", label="DeDES")
+        assert ax.lines[0].get_ydata().tolist() == [1.5, 4.0]
+        assert ax.lines[0].get_color() == report.colour("DeDES")
+        run.figure("f", fig, frame, "A line.")
+        run.finish()
+        return [(out / "figures" / f"f.{kind}").read_bytes() for kind in ("png", "pdf")]
+
+    assert draw(tmp_path / "once") == draw(tmp_path / "again")

@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+import torch
+from toys import Walk, steps_taken, walked
+
+from fedlib.errors import InputError
+from fedlib.files import cache_root
+from fedlib.runs import keys, store
+from fedlib.runs.cache import Entry
+from fedlib.runs.compute import compute
+from fedlib.runs.job import CHECKPOINT
+from fedlib.runs.jobs.market import MarketJob
+
+pytestmark = pytest.mark.usefixtures("hold")
+
+
+def flip_last_byte(path):
+    content = path.read_bytes()
+    path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+
+
+def test_a_tree_comes_back_as_it_was(tmp_path):
+    shared = torch.arange(6.0).view(2, 3)
+    plain = {1: (None, "é", 2.5), "empty": [], ("a", 2): {"dict": True}}
+    arrays = [np.arange(6, dtype=np.uint8).reshape(2, 3).T, np.array(["x", "y"]), np.zeros((0, 2))]
+    store.save(tmp_path / "tree", {"plain": plain, "tensors": [shared, shared.T], "arrays": arrays})
+    tree = store.load(tmp_path / "tree")
+    assert tree["plain"] == plain
+    torch.testing.assert_close(tree["tensors"], [shared, shared.T])
+    for loaded, saved in zip(tree["arrays"], arrays, strict=True):
+        np.testing.assert_array_equal(loaded, saved, strict=True)
+
+
+def test_a_newer_format_is_refused_and_kept(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "FORMAT", 2)
+        store.save(tmp_path / "tree", [1])
+    with pytest.raises(InputError, match="newer fedlib"):
+        store.load(tmp_path / "tree")
+
+
+def test_a_job_runs_once_after_those_it_needs():
+    jobs = [Walk(2, after=Walk(1)), Walk(1), Walk(1)]
+    results, trained = compute(jobs)
+    assert results == pytest.approx([walked(1) + walked(2), walked(1), walked(1)], abs=1e-5)
+    assert (len(trained), len(steps_taken())) == (2, 8)
+    assert compute(jobs) == (results, [])
+
+
+def test_a_job_from_a_cell_is_never_cached():
+    for _ in range(2):
+        assert compute([Walk(local=True)])[0] == pytest.approx([walked(0)], abs=1e-5)
+    assert len(steps_taken()) == 8
+    assert not cache_root().exists()
+
+
+@pytest.mark.parametrize("name", ["position", "entry.json"])
+@pytest.mark.parametrize("damage", [flip_last_byte, lambda path: path.write_bytes(b"")])
+def test_a_damaged_entry_is_recomputed_with_a_warning(name, damage):
+    expected, (entry,) = compute([Walk()])
+    damage(entry.folder / name)
+    with pytest.warns(UserWarning, match="damaged"):
+        assert compute([Walk()])[0] == expected
+
+
+def test_a_damaged_checkpoint_restarts_the_job():
+    checkpoint = Entry.of(Walk(), cache_root()).folder / CHECKPOINT
+    store.save(checkpoint, {"step": 3, "position": torch.tensor(5.0)})
+    flip_last_byte(checkpoint)
+    with pytest.warns(UserWarning, match="damaged"):
+        assert compute([Walk()])[0] == pytest.approx([walked(0)], abs=1e-5)
+
+
+def test_the_key_follows_settings_and_the_contents_of_the_data(tmp_path):
+    def key_of(folder, pixel):
+        path = tmp_path / folder / "data.npz"
+        path.parent.mkdir(exist_ok=True)
+        images = np.arange(4 * 64, dtype=np.uint8).reshape(4, 8, 8)
+        images[0, 0, 0] = pixel
+        np.savez(path, x_train=images, y_train=[0, 1, 0, 1])
+        return keys.key(Walk(dataset=str(path)))
+
+    assert key_of("here", 0) == key_of("moved", 0) != key_of("here", 9)
+    assert len({keys.key(job) for job in (Walk(), Walk(steps=5), Walk(after=Walk(1)))}) == 3
+
+
+@pytest.mark.parametrize(
+    ("file", "edit", "retrains"),
+    [
+        ("cohort/trainer.py", b"\nedited = 1\n", True),
+        ("oneshot/training.py", b"\nedited = 1\n", True),
+        ("runs/jobs/market.py", b"\nedited = 1\n", True),
+        ("cohort/trainer.py", b"\n# a comment\n", False),
+        ("report/figures.py", b"\nedited = 1\n", False),
+        ("personal/loop.py", b"\nedited = 1\n", False),
+    ],
+)
+def test_only_the_code_of_its_stage_changes_a_key(monkeypatch, file, edit, retrains):
+    job, path = MarketJob("digits", 0, "homo", 4), keys.PACKAGE / file
+    before = keys.key(job)
+    monkeypatch.setitem(keys._SOURCES, path, keys._SOURCES[path] + edit)
+    monkeypatch.setattr(keys, "_code", keys._code.__wrapped__)
+    assert (keys.key(job) != before) == retrains
