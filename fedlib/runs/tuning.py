@@ -89,12 +89,12 @@ def search(
             trials.append(Trial(*candidate, accuracy, any(run.diverged for run in runs)))
         return trials
 
-    def other_rates(leader: Trial) -> list[tuple[str, Settings]]:
-        lr = jobs(leader.method, leader.settings)[0].method.lr
-        return [(leader.method, leader.settings | {"lr": lr * x}) for x in _RATE_FACTORS]
-
-    trials = attempt([(n, c) for n in names for c in first_candidates(n, scale.clients)])
-    return trials + attempt([c for name in names for c in other_rates(best(trials, name))])
+    rates = {name: {"lr": jobs(name, {})[0].method.lr} for name in names}
+    trials = attempt([(n, rates[n] | c) for n in names for c in first_candidates(n, scale.clients)])
+    leaders = {name: best(trials, name).settings for name in names}
+    return trials + attempt(
+        [(n, s | {"lr": s["lr"] * x}) for n, s in leaders.items() for x in _RATE_FACTORS]
+    )
 
 
 @click.command()
@@ -140,15 +140,16 @@ def tune(
         "many": section.methods + ("pfedla-topm",) * bool(section.M),
         "heatmap": ("pfedla",),
     }
-    data = ", ".join(load_dataset(name).name for name in section.dataset or [resolved.dataset])
+    source, *others = section.dataset or [resolved.dataset]
+    if others:
+        raise InputError("The profile has several datasets. Tune one at a time, with --dataset.")
+    data = load_dataset(source).name
 
     chosen, rows = {}, []
     for scale in scales or [name for name in SCALES if getattr(section, name)]:
         names = list(dict.fromkeys(methods or usual[scale]))
         trials = search(resolved, scale, names, lambda jobs: compute(jobs, "tuning")[0])
-        # A profile is merged into the one it extends, so an old rate must be overwritten too.
-        unchanged = {n: {"lr": section.fixed.get(n, {}).get("lr", section.lr)} for n in names}
-        chosen[scale] = {"tuned": {n: unchanged[n] | best(trials, n).settings for n in names}}
+        chosen[scale] = {"tuned": {name: best(trials, name).settings for name in names}}
         rows += [
             {"dataset": data, "scale": scale, "method": t.method}
             | {"settings": " ".join(f"{key}={value:g}" for key, value in t.settings.items())}

@@ -41,7 +41,7 @@ class PFedHN(Method):
         with drawing_from(torch_stream(stream(federation.seed, "hypernetwork"))):
             layers = nn.ModuleList(map(nn.Linear, sizes, sizes[1:]))
             state = {**layers.state_dict(), "v": torch.randn(len(federation), sizes[0])}
-        state = {key: value.to(initial.device) for key, value in state.items()}
+        state = {key: value.to(initial) for key, value in state.items()}
         # Centre the first models on the initial one, from which all other methods start.
         state[_BIAS] = initial[:P] - state[_WEIGHT] @ _features(state, state["v"]).mean(0)
         velocities = {f"velocity.{key}": torch.zeros_like(value) for key, value in state.items()}

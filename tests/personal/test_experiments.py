@@ -1,0 +1,191 @@
+"""Jobs, profiles, tuning and the tables."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import yaml
+from click.testing import CliRunner
+from pydantic import ValidationError
+from torch.testing import assert_close
+
+from fedlib import report
+from fedlib.data import load_dataset
+from fedlib.personal import METHODS, make_method
+from fedlib.report import hypernetwork
+from fedlib.report import personal as show
+from fedlib.runs import job as job_module
+from fedlib.runs import tuning
+from fedlib.runs.compute import compute
+from fedlib.runs.job import Workspace
+from fedlib.runs.jobs.personal import Case, History, PersonalJob
+from fedlib.runs.plans import personal as plan
+from fedlib.runs.profile import NAMES, load_profile
+from fedlib.runs.settings.personal import Personal
+
+ROOT = Path(__file__).parents[2]
+CASE = Case("digits", "overlap", 4, 0.5, "lenet", 3, 1, 8, seed=0, samples=40, train=10)
+
+
+def history(correct, count, **more):
+    defaults = {"down": 2_000_000, "up": 0, "diverged": [], "note": None, "layers": ["fc"]}
+    return History(np.array([3]), np.array([correct]), np.array(count), **defaults | more)
+
+
+@pytest.mark.parametrize("killed_after", [2, 3])
+def test_a_killed_job_ends_as_an_unbroken_one(tmp_path, monkeypatch, killed_after):
+    monkeypatch.setattr(job_module, "CHECKPOINT_SECONDS", 0)
+    job, rounds = PersonalJob(CASE, make_method("pfedla", lr=0.1), evaluations=3), []
+
+    class Dying(Workspace):
+        def checkpoint(self, state):
+            super().checkpoint(state)
+            if len(rounds) == killed_after:
+                raise KeyboardInterrupt
+
+    arguments = tmp_path, torch.device("cpu"), rounds.append, None
+    with pytest.raises(KeyboardInterrupt):
+        job.run(Dying(*arguments))
+    job.run(Workspace(*arguments))
+    assert len(rounds) == 3
+    (unbroken,), _ = compute([job])
+    for name, value in vars(job.load(tmp_path)).items():
+        assert np.array_equal(value, getattr(unbroken, name)), name
+    assert_close(unbroken.self_weights[-1], np.einsum("ili->il", unbroken.weights))
+
+
+def test_a_federation_holds_each_clients_own_images_once():
+    federation, dataset = CASE.federation(), load_dataset("digits")
+    for own, split in zip(federation.splits, CASE.splits(), strict=True):
+        assert len(own.train) == 10
+        for part in ("train", "val", "test"):
+            images = federation.pool.x[getattr(own, part)]
+            assert torch.equal(images, dataset.images(getattr(split, part)))
+    used = np.concatenate([part for split in federation.splits for part in vars(split).values()])
+    assert sorted(used) == list(range(len(federation.pool.x)))
+
+
+def test_the_manuals_method_runs_uncached_and_reduces_to_fedavg():
+    manual = (ROOT / "docs" / "personalized.md").read_text(encoding="utf-8")
+    (cell,) = [c for c in re.findall(r"```python\n(.*?)```", manual, re.S) if "class FedProx" in c]
+    scope = {"__name__": __name__, "jobs": plan.comparison(load_profile("smoke"))}
+    exec(compile(cell, "cell", "exec", dont_inherit=True), scope)
+    job = scope["jobs"][-1]
+    assert job.method.label == "FedProx" and not job.cacheable()
+    free = replace(job, method=replace(job.method, mu=0))
+    (a, b), _ = compute([free, replace(job, method=make_method("fedavg", lr=job.method.lr))])
+    assert np.array_equal(a.correct, b.correct) and a.up == b.up
+
+
+def test_paper_holds_the_published_settings():
+    profile = load_profile("paper")
+    jobs, rates = plan.comparison(profile), {"emnist-digits": 0.005, "fashion-mnist": 0.005}
+    rates |= {"cifar10": 0.01, "cifar100": 0.01}
+    schedules = {(10, 1.0, 600, 10), (100, 0.1, 2500, 20)}
+    assert {job.case for job in jobs} == {
+        Case(dataset, split, clients, share, "cnn", rounds, epochs, 32, seed)
+        for dataset in rates
+        for split in ("split1", "split2")
+        for clients, share, rounds, epochs in schedules
+        for seed in (0, 1, 2)
+    }
+    for job in jobs:
+        assert job.method.lr == (0.005 if job.method.label == "pFedHN" else rates[job.case.dataset])
+    methods = {job.method.label: job.method for job in jobs}
+    assert (methods["pFedMe"].personal_lr, methods["pFedMe"].lam) == (0.01, 15)
+    assert (methods["pFedMe"].beta, methods["FedFomo"].M) == (1, 5)
+    published = report.published("pfedla_table1")[["clients", "participation", "M"]]
+    ours = {(j.case.clients, j.case.participation, j.method.M) for j in plan.top_m(profile)}
+    assert ours == set(published.itertuples(index=False, name=None))
+    assert {job.case.clients for job in plan.heatmaps(profile)} == {8}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_method_meets_the_same_federations(name):
+    profile, cases = load_profile(name), {}
+    for job in plan.comparison(profile):
+        cases.setdefault(type(job.method), set()).add(job.case)
+    assert set(cases) == set(METHODS.values()) - {METHODS["pfedla-topm"]}
+    assert len({frozenset(each) for each in cases.values()}) == 1
+    assert not set(profile.seeds) & set(profile.personal.tuning.seeds)
+
+
+def test_quicks_settings_are_the_winners_of_the_recorded_trials():
+    section = load_profile("quick").personal
+    trials = pd.read_csv(ROOT / "results" / "studies" / "pfedla-tuning-quick.csv")
+    assert set(trials.groupby(["scale", "method"]).size()) == {6}
+    for row in trials[trials.chosen].itertuples():
+        settings = {key: float(value) for key, value in re.findall(r"(\w+)=(\S+)", row.settings)}
+        assert getattr(section, row.scale).tuned[row.method] == settings
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"methods": ["fedprox"]}, "Unknown method 'fedprox'"),
+        ({"model": "alexnet"}, "Unknown model"),
+        ({"fixed": {"pfedme": {"lam": -1}}}, "lam is -1"),
+        ({"few": {"clients": 10, "rounds": 5, "participation": 2}}, "participation"),
+    ],
+)
+def test_bad_profile_values_are_refused(changes, message):
+    with pytest.raises(ValidationError, match=message):
+        Personal.model_validate({"heatmap": {"clients": 8, "rounds": 1}} | changes)
+
+
+def test_the_search_gives_each_method_six_trials_on_validation_data_only():
+    asked = []
+
+    def pretend(jobs):
+        """Accuracy rises with the rate, but clients diverge above 0.25."""
+        asked.extend(jobs)
+        rates = [job.method.lr for job in jobs]
+        return [history([lr], [1], diverged=[(1, 0)] * (lr > 0.25)) for lr in rates]
+
+    trials = tuning.search(load_profile("smoke"), "few", list(METHODS), pretend)
+    for name, kind in METHODS.items():
+        assert len({job for job in asked if type(job.method) is kind}) == 6, name
+    assert {(job.part, job.case.seed) for job in asked} == {("val", 100)}
+    assert tuning.best(trials, "local").settings == {"lr": 0.2}
+
+
+def test_tune_prints_a_profile_that_holds_its_choice(tmp_path):
+    arguments = ["--profile", "smoke", "--scale", "few", "--method", "local"]
+    result = CliRunner().invoke(tuning.tune, [*arguments, "--trials", tmp_path / "trials.csv"])
+    (tmp_path / "mine.yaml").write_text(result.stdout)
+    trials = pd.read_csv(tmp_path / "trials.csv")
+    (winner,) = trials[trials.chosen].itertuples()
+    assert winner.validation_pct == trials.validation_pct.max()
+    lr = load_profile(tmp_path / "mine.yaml").personal.few.tuned["local"]["lr"]
+    assert winner.settings == f"lr={lr:g}" and yaml.safe_load(result.stdout)["extends"] == "smoke"
+
+
+def test_curves_and_the_final_table_agree_on_the_means():
+    results = {PersonalJob(CASE, make_method("local")): history([1, 0], [1, 9], diverged=[(2, 1)])}
+    assert show.final(results).set_index("metric").value.to_dict() == {
+        **{"accuracy_pct": 50, "weighted_accuracy_pct": 10, "worst_tenth_pct": 0},
+        **{"down_mb": 2, "up_mb": 0},
+    }
+    assert show.curves(results).value.tolist() == [50]
+    assert show.caption("", results).endswith("diverged updates of clients 1.")
+
+
+def test_agreement_leaves_the_diagonal_out_of_the_correlation():
+    distance = abs(np.subtract.outer(range(4), range(4)))
+    by_distance = np.array([[0.5, 0.2, 0.1, 0.05], [0.5, 0.05, 0.1, 0.2], [0.25] * 4])
+    alpha = by_distance[:, distance].transpose(1, 0, 2)
+    run = history([1], [1], weights=alpha, layers=["near", "far", "flat"])
+    frame = hypernetwork.weights(
+        {PersonalJob(replace(CASE, train=None), make_method("pfedla")): run}
+    )
+    assert (frame.shared_classes == 4 - abs(frame.client - frame.peer)).all()
+    table = hypernetwork.agreement(frame).pivot(index="metric", columns="layer", values="value")
+    assert table.near.to_dict() == pytest.approx(
+        {"rank_correlation": 1, "self_largest_pct": 100, "self_margin": 0.3, "self_weight": 0.5}
+    )
+    assert table.far.rank_correlation == pytest.approx(-1)
+    assert np.isnan(table.flat.rank_correlation) and table.flat.self_largest_pct == 0
