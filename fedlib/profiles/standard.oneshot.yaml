@@ -1,6 +1,6 @@
 oneshot:
   training:
-    {epochs: 15, batch_size: 32, lr: 0.05, test_images: 5000, validation_images: 2000,
+    {epochs: 15, batch_size: 32, lr: 0.05, samples: 700, test_images: 5000, validation_images: 2000,
      probabilities: true}
   main: {m: 100}
   layers: {model: [vgg-small], m: 50}

@@ -41,7 +41,10 @@ def curves(tidy: pd.DataFrame, x: str) -> Figure:
     fig, axes = panels(len(parts))
     for ax, (title, part) in zip(axes, parts, strict=True):
         for method, rows in part.groupby("method", sort=False):
-            band(ax, rows, x, label=method, color=colour(method))
+            # Six bands, or one from two seeds, would hide the curves.
+            banded = method == "DeDES" and rows["seed"].nunique() > 2
+            shown = rows if banded else rows.groupby(x, as_index=False)["value"].mean()
+            band(ax, shown, x, label=method, color=colour(method), marker="o", markersize=3)
         ax.set(xlabel=x, ylabel=_ACCURACY, title=plain("\n".join(title)))
         ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     _legend(fig, axes[0])
@@ -84,7 +87,7 @@ def stacking(ax: Axes, groups: pd.DataFrame) -> None:
     top = 0.0
     for i, (name, models, values) in enumerate(groups[["architecture", "models", "values"]].values):
         height, gap = models / total, 0.08 * (i - (len(groups) - 1) / 2)
-        wide, narrow = (max(0.3, 1.5 * n / groups["values"].max()) for n in (values, d))
+        wide, narrow = (max(0.55, 1.5 * n / groups["values"].max()) for n in (values, d))
         blocks = [
             (0, gap, wide, f"{plain(name)}\n{models:,} × {values:,}"),
             (2.0, gap, narrow, f"{models:,} × {d:,}"),
