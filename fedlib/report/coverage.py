@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from fedlib.report import band, colour, panels, plain
+from fedlib.report import colour, panels, plain
 
 # A method's colour says whose team it is, and its line whose vote.
 _CURVES = {
@@ -33,14 +33,19 @@ def shares(ax: Axes, true: Tensor, estimated: Tensor, title: str) -> pd.DataFram
 
 
 def against_team_size(tidy: pd.DataFrame) -> Figure:
-    """The main methods' accuracy against K, with a panel per partition."""
+    """The main methods' mean accuracy against K. Shading spans the seeds of the two chief ones."""
     parts = tidy.groupby("partition", sort=False)
     fig, axes = panels(len(parts), figsize=(max(6.0, 2.7 * len(parts)), 3.3))
     for ax, (partition, part) in zip(axes, parts, strict=True):
         for method, (team, line, marker) in _CURVES.items():
             rows = part[part["method"] == method]
             name = {"Coverage": "Coverage (ours)", "AS": "AS (all m)"}.get(method, method)
-            band(ax, rows, "K", label=name, color=colour(team), linestyle=line, marker=marker)
+            means = rows.groupby("K")["value"].mean()
+            ax.plot(means, label=name, color=colour(team), linestyle=line, marker=marker)
+            if method in ("Coverage", "DeDES"):  # six overlapping bands would hide the curves
+                seeds = rows.groupby("K")["value"]
+                style = {"color": colour(team), "alpha": 0.12, "linewidth": 0}
+                ax.fill_between(means.index, seeds.min(), seeds.max(), **style)
         sizes = part["K"].unique()
         ax.set(xscale="log", xlabel="K", title=plain(partition))
         ax.set_xticks(sizes, map(str, sizes))

@@ -13,10 +13,8 @@ def trade_off(ax: Axes, tidy: pd.DataFrame, metric: str, title: str, nothing: fl
     for (defence, part), marker in zip(defended, "osD^", strict=False):
         points = pd.concat([start, part.droplevel("defence").sort_index()])
         (line,) = ax.plot(*points.to_numpy().T, marker=marker, label=defence)
-        for strength, *place in points.iloc[1:].itertuples():
-            style = {"textcoords": "offset points", "fontsize": 7, "color": line.get_color()}
-            below = marker in "s^"  # so that the labels of neighbouring lines do not collide
-            ax.annotate(f"{strength:g}", place, (0, -10 if below else 5), ha="center", **style)
+        style = {"textcoords": "offset points", "fontsize": 8, "color": line.get_color()}
+        ax.annotate(f"{points.index[-1]:g}", points.iloc[-1], (0, 5), ha="center", **style)
     ax.plot(*start.to_numpy().T, "k*", markersize=11, label="no defence")
     ax.axhline(nothing, color="0.5", linestyle=":", linewidth=1)
     ax.set(xlabel="Ensemble test accuracy (%)", ylabel=title)

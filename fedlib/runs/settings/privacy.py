@@ -16,7 +16,7 @@ class Watermark(Section):
     owners: PositiveInt = 5
     triggers: PositiveInt = 32
     passes: PositiveInt = 20  # epochs of fine-tuning, both to embed the mark and to attack it
-    rate: Strength = 0.02
+    rate: Strength = 0.05
 
 
 class Privacy(Section):
@@ -25,8 +25,8 @@ class Privacy(Section):
     partition: Partition = "noniid-lds"
     m: Annotated[int, Field(ge=2)] | None = None
     epochs: PositiveInt | None = None
-    l1: tuple[Strength, ...] = (3e-4, 1e-3, 3e-3)
+    l1: tuple[Strength, ...] = (1e-3, 3e-3, 1e-2)
     l2: tuple[Strength, ...] = (0.01, 0.03, 0.1)  # in place of the usual weight decay
-    weight_noise: tuple[Strength, ...] = (0.25, 0.5, 1.0, 2.0)  # its norm over the clipping bound
+    weight_noise: tuple[Strength, ...] = (0.5, 1.0, 2.0)  # its norm over the clipping bound
     output_noise: tuple[Strength, ...] = (1.0, 3.0, 10.0)  # its deviation on each logit
     watermark: Watermark = Watermark()
