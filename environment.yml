@@ -29,7 +29,7 @@ dependencies:
   - pydantic>=2.8
   - pytest-xdist>=3.6
   - pytest>=8.2
-  - pytorch>=2.6
+  - pytorch>=2.7
   - pyyaml>=6.0
   - ruff>=0.6
   - safetensors>=0.4.5
@@ -37,5 +37,5 @@ dependencies:
   - scipy>=1.13
   - seaborn>=0.13
   - threadpoolctl>=3.5
-  - torchvision>=0.21
+  - torchvision>=0.22
   - tqdm>=4.66

@@ -14,7 +14,7 @@ def main() -> None:
     print(torch.cuda.get_device_name(), flush=True)
     with tempfile.TemporaryDirectory() as out:
         steps = [
-            ["pytest", "-q", "-m", "cuda", "tests/test_devices.py"],
+            ["pytest", "-q", "-m", "cuda", "tests/cohort", "tests/test_devices.py"],
             ["benchmarks", "training", "server"],
         ]
         if find_spec("papermill") and find_spec("ipykernel"):

@@ -17,7 +17,7 @@ from fedlib.seeds import stream
 
 @dataclass(frozen=True)
 class Walk(Job):
-    """A random walk that logs each step to `TOY_LOG`, and waits at step 2 while `TOY_HOLD` exists."""
+    """A random walk. It logs to `TOY_LOG`, and waits at step 2 while `TOY_HOLD` exists."""
 
     seed: int = 0
     steps: int = 4
