@@ -25,8 +25,8 @@ def shares(ax: Axes, true: Tensor, estimated: Tensor, title: str) -> pd.DataFram
     points = pd.DataFrame({"upload": models, "class": classes})
     points = points.assign(true=true.flatten().numpy(), estimated=estimated.flatten().numpy())
     ax.axline((0, 0), slope=1, color="0.6", lw=1)
-    style = {"s": 5, "alpha": 0.4, "linewidths": 0, "color": colour("Coverage")}
-    ax.scatter(points["true"], points["estimated"], rasterized=True, **style)
+    x, y = points["true"], points["estimated"]
+    ax.scatter(x, y, s=5, alpha=0.4, linewidths=0, color=colour("Coverage"), rasterized=True)
     ax.set(xlabel="True share", ylabel="Estimated share", title=plain(title))
     ax.label_outer()
     return points.astype({"estimated": float}).round(4)
@@ -38,14 +38,12 @@ def against_team_size(tidy: pd.DataFrame) -> Figure:
     fig, axes = panels(len(parts), figsize=(max(6.0, 2.7 * len(parts)), 3.3))
     for ax, (partition, part) in zip(axes, parts, strict=True):
         for method, (team, line, marker) in _CURVES.items():
-            rows = part[part["method"] == method]
+            seeds = part[part["method"] == method].groupby("K")["value"]
             name = {"Coverage": "Coverage (ours)", "AS": "AS (all m)"}.get(method, method)
-            means = rows.groupby("K")["value"].mean()
-            ax.plot(means, label=name, color=colour(team), linestyle=line, marker=marker)
+            ax.plot(seeds.mean(), label=name, color=colour(team), linestyle=line, marker=marker)
             if method in ("Coverage", "DeDES"):  # six overlapping bands would hide the curves
-                seeds = rows.groupby("K")["value"]
-                style = {"color": colour(team), "alpha": 0.12, "linewidth": 0}
-                ax.fill_between(means.index, seeds.min(), seeds.max(), **style)
+                low, high = seeds.min(), seeds.max()
+                ax.fill_between(low.index, low, high, color=colour(team), alpha=0.12, linewidth=0)
         sizes = part["K"].unique()
         ax.set(xscale="log", xlabel="K", title=plain(partition))
         ax.set_xticks(sizes, map(str, sizes))

@@ -120,6 +120,11 @@ def test_a_resumed_run_is_the_unbroken_one(tmp_path, monkeypatch):
     np.testing.assert_equal(vars(job.load(tmp_path)), vars(unbroken))
 
 
+def test_a_diverged_student_is_announced():
+    with pytest.warns(UserWarning, match="DENSE diverged on the homo market"):
+        compute([DenseJob(MARKET, replace(SMALL, student_lr=1e30))])
+
+
 @pytest.mark.parametrize("bad", [{"rounds": 0}, {"batch": 1}, {"temperature": math.nan}])
 def test_a_setting_out_of_range_is_named(bad):
     with pytest.raises(InputError, match=next(iter(bad))):

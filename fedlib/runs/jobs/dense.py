@@ -1,5 +1,6 @@
 """The job that distils a market with DENSE, round by round."""
 
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -113,4 +114,8 @@ class DenseJob(Job[Distilled]):
         work.save("distilled", vars(result))
 
     def load(self, folder: Path) -> Distilled:
-        return Distilled(**store.load(folder / "distilled"))
+        result = Distilled(**store.load(folder / "distilled"))
+        if not np.isfinite(result.losses).all():
+            where = f"the {self.market.partition} market with seed {self.market.seed}"
+            warnings.warn(f"DENSE diverged on {where}. Lower its rates.", stacklevel=2)
+        return result
