@@ -1,6 +1,7 @@
 """Personalized federated learning on data that is already split by client."""
 
 import warnings
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from numbers import Integral, Real
@@ -28,6 +29,7 @@ from fedlib.seeds import stream
 
 LR = 0.05  # the published 0.01 is for hundreds of rounds, and barely moves in thirty
 HELD_OUT = 0.3  # pFedLA's test share
+OUTLYING = 100  # catches 0..255 among 0..1
 MAX_PIXELS = 1024 * 1024  # for the built-in networks, whose first linear layer grows with the image
 
 
@@ -81,7 +83,7 @@ class Personalized:
         )
 
     def _states(self) -> Iterator[dict[str, Tensor]]:
-        for now, rows in personal.client_models(*self._run):
+        for now, rows in _models("Saving", *self._run):
             yield from map(now.net.unflatten, rows)
 
 
@@ -127,7 +129,8 @@ def personalize(
     elif not isinstance(model, nn.Module):
         raise InputError(f"model is {model!r}. Give an nn.Module itself, or a built-in one's name.")
 
-    scale = _scale(dataset, splits, standardise)
+    outliers = _outliers(dataset, splits)
+    scale = _scale(dataset, [s for i, s in enumerate(splits) if i not in outliers], standardise)
     x = scale(dataset.pixels).to(default_device())
     net = Network(model, x[:1])
     y, classes = _labels(dataset, net.classes)
@@ -147,15 +150,16 @@ def personalize(
     if out is not None:
         export.check_folder(Path(out).expanduser())
 
-    notes = [note for note in (_held_note(held, dataset), method.note(federation)) if note]
+    said = (_held_note(held, dataset), _outlier_note(outliers, dataset), method.note(federation))
+    notes = [note for note in said if note]
     for note in notes:
         warnings.warn(note, stacklevel=2)
     played = personal.run_rounds(method, federation, rounds)
-    for progress in tqdm(played, method.label, rounds, leave=False, unit="round", delay=5):  # noqa: B007
-        pass
+    shown = tqdm(played, method.label, rounds, leave=False, unit="round", delay=5)
+    (progress,) = deque(shown, maxlen=1)
 
     correct, diverged = [], {client for _, client in progress.diverged}
-    for now, rows in personal.client_models(method, federation, progress):
+    for now, rows in _models("Testing", method, federation, progress):
         correct += evaluate(net, rows, pool, [splits[i].test for i in now.clients]).correct.tolist()
         diverged |= now.diverged
     if diverged:
@@ -179,6 +183,16 @@ def personalize(
     if out is not None:
         result.save(out)
     return result
+
+
+def _models(
+    purpose: str, method: Method, federation: Federation, progress: Progress
+) -> Iterator[tuple[Round, Tensor]]:
+    """The final models, with a progress bar: mixing thousands of them takes a while."""
+    with tqdm(desc=purpose, total=len(federation), leave=False, unit="client", delay=5) as bar:
+        for now, rows in personal.client_models(method, federation, progress):
+            yield now, rows
+            bar.update(len(rows))
 
 
 def _check(participation: object, seed: object, **counts: object) -> None:
@@ -229,6 +243,15 @@ def _splits(dataset: Dataset, source: str, seed: int) -> tuple[list[Split], list
     return splits, held
 
 
+def _outliers(dataset: Dataset, splits: Sequence[Split]) -> list[int]:
+    """Clients on another scale, who would flatten everyone's images if they helped to set it."""
+    if dataset.pixels.dtype == np.uint8:
+        return []
+    peaks = np.array([np.abs(dataset.pixels[split.train]).max() for split in splits], np.float64)
+    typical = np.quantile(peaks[peaks > 0], 0.5, method="lower") if peaks.any() else 0
+    return np.flatnonzero(peaks > OUTLYING * typical).tolist()
+
+
 def _scale(dataset: Dataset, splits: Sequence[Split], standardise: bool) -> export.Scale:
     channels, white = dataset.shape[0], 255 if dataset.pixels.dtype == np.uint8 else 1
     if not standardise:
@@ -259,6 +282,15 @@ def _held_note(held: list[int], dataset: Dataset) -> str | None:
     return (
         f"There are no test arrays for {who}, so a random {HELD_OUT:.0%} of each one's samples "
         "was held out for testing."
+    )
+
+
+def _outlier_note(outliers: list[int], dataset: Dataset) -> str | None:
+    if not outliers:
+        return None
+    return (
+        f"The pixels of {_clients(outliers, dataset)} reach over {OUTLYING} times a typical "
+        "client's, which can ruin training. Put all images on one scale."
     )
 
 

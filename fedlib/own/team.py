@@ -185,7 +185,9 @@ def _coverage(
     counts = smoothed_counts(shares, sizes)
     order = select_by_coverage(counts, k)
     further = (counts / (1 + counts[order].sum(dim=0))).log1p().sum(dim=1)
-    reasons = [f"passed over: it would add {gain:,.2f} to the coverage" for gain in further.tolist()]
+    reasons = [
+        f"passed over: it would add {gain:,.2f} to the coverage" for gain in further.tolist()
+    ]
     for turn, (i, gains) in enumerate(zip(order, coverage_gains(counts, order), strict=True)):
         reasons[i] = (
             f"chosen: pick {turn + 1}, adding {gains.sum():,.2f} to the coverage, "

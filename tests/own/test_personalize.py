@@ -96,24 +96,22 @@ def test_tiny_clients_are_refused_by_name(arrays, size):
         assert table["n_test"].tolist() == [10, 10, 2] and table["accuracy"].notna().all()
 
 
-def test_a_client_that_diverges_is_named_and_left_out(arrays):
+def test_a_client_that_diverges_is_named_and_changes_nothing_for_the_others(arrays):
     def run(data):
-        linear = nn.Sequential(nn.Flatten(), module()[1], module()[3])
-        return personalize(data, "fedavg", model=linear, rounds=2, epochs=3, standardise=False)
+        linear = nn.Sequential(nn.Flatten(), module()[1], module(7)[3])
+        return personalize(data, "fedavg", model=linear, rounds=2, epochs=3)
 
     data = {k: v / 255 if k[0] == "x" else v for k, v in arrays.items()}
     data["x_train"][40:] *= 1e30
-    with pytest.warns(UserWarning, match="diverged for client 'west'"):
+    with pytest.warns(UserWarning) as caught:
         result = run(data)
-    with pytest.raises(InputError, match="Unknown client 'east'"):
-        result.model("east")
-    without = run(
-        {k: v[: 40 if "train" in k else 20] for k, v in data.items()}
-        | {
-            "y_test": np.r_[data["y_test"][:18], 5, 6]  # keeps all six classes
-        }
-    )
+    assert result.notes == tuple(str(warning.message) for warning in caught)
+    assert "client 'west' reach over 100 times" in result.notes[0]
+    assert "diverged for client 'west'" in result.notes[1]
+    without = run({k: v[: 40 if "train" in k else 20] for k, v in data.items()})
     torch.testing.assert_close(result.model("=north")[1].weight, without.model("=north")[1].weight)
+    with pytest.raises(InputError, match="Unknown client 'west'"):
+        without.model("west")
 
 
 def test_a_module_with_more_outputs_keeps_the_labels_own_numbers(arrays):

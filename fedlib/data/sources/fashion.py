@@ -111,8 +111,8 @@ def _from_debian(scratch: Path) -> list[bytes]:
             run(*apt, "download", PACKAGE)
         for package in scratch.glob("*.deb"):
             run("dpkg-deb", "--extract", package, "root")
-        folder = scratch / "root/usr/share/datasets/fashion-mnist"
-        return [_unpack(_file(folder, name)) for name in FILES]
+        unpacked = scratch / "root/usr/share/datasets/fashion-mnist"
+        return [_unpack(_file(unpacked, name)) for name in FILES]
     except (subprocess.SubprocessError, WrongFile) as error:
         said = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()
         reason = said.splitlines()[-1] if said else error

@@ -60,7 +60,7 @@ def _from_parquet(label: str) -> Dataset:
     table = parquet.read_table(fetch.obtain(label, PARQUET, FOLDER))
     pixels = np.empty((len(table), 1, 28, 28), np.uint8)
     for i, image in enumerate(table["image"]):
-        pixels[i, 0] = Image.open(io.BytesIO(image["bytes"].as_py())).convert("L")
+        pixels[i, 0] = np.asarray(Image.open(io.BytesIO(image["bytes"].as_py())).convert("L"))
     writers = table["writer_id"].to_pylist()
     shuffled = np.random.RandomState(0).permutation(len(table))  # a stream that NumPy never changes
     by_writer = shuffled[np.argsort(np.array(writers)[shuffled], kind="stable")]
