@@ -1,17 +1,22 @@
 """Profiles: the settings of a whole reproduction, and a user's changes to them."""
 
 import os
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import is_dataclass
-from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError, create_model, field_validator
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from fedlib.errors import InputError, unknown
 from fedlib.runs.parameters import read_yaml
 from fedlib.runs.section import Section
+from fedlib.runs.settings.coverage import Coverage
+from fedlib.runs.settings.dense import Dense
+from fedlib.runs.settings.oneshot import Oneshot
+from fedlib.runs.settings.personal import Personal
+from fedlib.runs.settings.privacy import Privacy
 
 FOLDER = Path(__file__).parents[1] / "profiles"
 NAMES = ("smoke", "quick", "standard", "paper")
@@ -25,18 +30,20 @@ class Profile(Section):
     name: str
     dataset: str
     seeds: tuple[Annotated[int, Field(ge=0)], ...] = Field(min_length=1, max_length=_MOST_SEEDS)
-    oneshot: Any = None
-    dense: Any = None
-    privacy: Any = None
-    coverage: Any = None
-    personal: Any = None
+    oneshot: Oneshot
+    dense: Dense
+    privacy: Privacy
+    coverage: Coverage
+    personal: Personal
 
     @field_validator("seeds", mode="before")
     @classmethod
     def _count_or_list(cls, seeds: Any) -> Any:
         if isinstance(seeds, str) and "," in seeds:
             return seeds.strip(",").split(",")
-        return range(min(seeds, _MOST_SEEDS + 1)) if type(seeds) is int else seeds
+        if type(seeds) is int and not 0 < seeds <= _MOST_SEEDS:
+            raise ValueError(f"Give a count from 1 to {_MOST_SEEDS}, or a list such as [{seeds}]")
+        return range(seeds) if type(seeds) is int else seeds
 
     @field_validator("seeds")
     @classmethod
@@ -105,18 +112,15 @@ def override(profile: Profile, sections: Sequence[str], changes: Mapping[str, An
 
 
 def _validate(settings: dict[str, Any], source: str) -> Profile:
-    fields: Any = {}
-    for name in ("oneshot", "dense", "privacy", "coverage", "personal"):
-        if isinstance(settings.get(name), dict):
-            try:
-                module = import_module(f"fedlib.runs.settings.{name}")
-                getattr(module, name.capitalize()).model_validate(settings[name])
-            except Exception as error:
-                if name in os.environ.get("FEDLIB_STRICT", name):
-                    print(f"section {name}: {error}"[:600])
-                continue
-            fields[name] = (getattr(module, name.capitalize()), ...)
     try:
-        return create_model("Profile", __base__=Profile, **fields).model_validate(settings)
+        return Profile.model_validate(settings)
     except ValidationError as error:
-        raise InputError(f"{source}: {error}") from None
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        if first["type"] == "missing":
+            cause = f"{where} is missing. Add it, or start from a profile with `extends: quick`"
+        elif first["type"] == "value_error":
+            cause = f"{where}: {first['ctx']['error']}".removeprefix(": ")
+        else:
+            cause = f"{where} is {reprlib.repr(first['input'])}. {first['msg']}"
+        raise InputError(f"{source}: {cause.rstrip('.')}.") from None

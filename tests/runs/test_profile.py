@@ -1,0 +1,100 @@
+import pytest
+
+from fedlib.data import DataUnavailable, load_dataset
+from fedlib.errors import InputError
+from fedlib.runs import reproduce
+from fedlib.runs.notebook import all_notebooks
+from fedlib.runs.parameters import meant
+from fedlib.runs.places import default_out
+from fedlib.runs.profile import NAMES, load_profile, override
+
+
+def written(tmp_path, text, name="mine.yaml", encoding="utf-8"):
+    (tmp_path / name).write_text(text, encoding=encoding)
+    return tmp_path / name
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_notebook_takes_every_profile(name):
+    profile = load_profile(name)
+    for notebook in all_notebooks():
+        assert notebook.parameters[:4] == ("profile", "dataset", "seeds", "out")
+        assert notebook.resolve({"profile": name}) == profile
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_changes_only_what_it_names(tmp_path, encoding):
+    text = "extends: quick\r\nseeds: 3\r\noneshot:\r\n  training: {lr: 1e-3}\r\n"
+    mine, quick = load_profile(written(tmp_path, text, encoding=encoding)), load_profile("quick")
+    assert (mine.name, mine.seeds, mine.personal) == ("mine", (0, 1, 2), quick.personal)
+    assert mine.oneshot.training == quick.oneshot.training.model_copy(update={"lr": 0.001})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("dataset: digits\nseeds: 1", "oneshot is missing.*extends"),
+        ("extends: quik", "Did you mean 'quick'"),
+        ("extends: mine.yaml", "extends itself"),
+        ("extends: smoke\noneshot: {training: {epoch: 2}}", "training: .*Did you mean 'epochs'"),
+        ("extends: smoke\noneshot: {training: {epochs: 0}}", "epochs is 0.*greater than 0"),
+        ("extends: smoke\noneshot: {training: {epochs: true}}", "should be a number"),
+        ("extends: smoke\noneshot: {training: {lr: .nan}}", "lr is nan"),
+        ("extends: smoke\nseeds: [1, 1]", "repeated seed"),
+        ("extends: smoke\nseeds: 0", r"a list such as \[0\]"),
+        ("extends: smoke\nformat: 2", "format is 2"),
+        ("extends: !!python/object/apply:os.getcwd []", "line 1"),
+    ],
+)
+def test_a_bad_profile_is_explained(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        load_profile(written(tmp_path, text))
+
+
+def test_a_parameter_reaches_every_row_of_its_sections_and_no_other():
+    paper = load_profile("paper")
+    changed = override(paper, ["oneshot"], {"dataset": "digits", "epochs": 1, "K": None})
+    assert {setup.dataset for setup in changed.oneshot.ensembles} == {changed.dataset} == {"digits"}
+    assert (changed.oneshot.training.epochs, changed.personal) == (1, paper.personal)
+
+
+@pytest.mark.parametrize(
+    ("typed", "value"),
+    [("false", False), ("1e-3", 0.001), ("[1, 2e0]", [1, 2.0]), ("None", None), ("a: b", "a: b")],
+)
+def test_a_parameter_means_what_it_looks_like(typed, value):
+    assert meant("x", typed) == value
+
+
+def test_no_override_shares_a_folder_with_a_plain_run(tmp_path):
+    changes = [{}, {"K": 5}, {"dataset": "a/cifar10.npz"}, {"seeds": 3}, {"seeds": [3]}]
+    names = [default_out("quick", change).name for change in changes]
+    assert names == ["quick", "quick-K5", "quick-cifar10", "quick-seeds3", "quick-seeds3_"]
+    assert load_profile(written(tmp_path, "extends: quick", "quick.yaml")).name == "quick-custom"
+
+
+def test_smoke_stands_in_only_when_nothing_was_asked_for(monkeypatch, capsys):
+    def offline(name):
+        if name != "digits":
+            raise DataUnavailable("No Fashion-MNIST.")
+        return load_dataset(name)
+
+    monkeypatch.setattr(reproduce, "load_dataset", offline)
+    monkeypatch.delenv("FEDLIB_PROFILE")
+    assert reproduce.prepare(["06"], {})[1].name == "smoke"
+    assert "Running the smoke profile" in capsys.readouterr().err
+    with pytest.raises(DataUnavailable):
+        reproduce.prepare(["06"], {"profile": "quick"})
+
+
+@pytest.mark.parametrize(
+    ("only", "parameters", "message"),
+    [
+        (["99"], {}, "Unknown notebook '99'"),
+        (["06"], {"rounds": 3}, "Unknown parameter 'rounds'"),
+        (["06"], {"K": 10**6}, "K from 1 to"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_runs(only, parameters, message):
+    with pytest.raises(InputError, match=message):
+        reproduce.prepare(only, parameters)
