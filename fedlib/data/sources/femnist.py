@@ -52,7 +52,7 @@ def _from_parquet(label: str) -> Dataset:
         import pyarrow.parquet as parquet
     except ImportError:
         raise fetch.DataUnavailable(
-            "Reading FEMNIST needs pyarrow: install fedlib[femnist]. Or put LEAF's train and "
+            "Reading FEMNIST needs pyarrow: pip install pyarrow. Or put LEAF's train and "
             f"test folders in {fetch.cache_folder(FOLDER)}."
         ) from None
     from PIL import Image
