@@ -1,9 +1,58 @@
 personal:
+  # The `tuned` blocks are the output of `fedlib tune --profile quick`.
+  origin: Settings were tuned on validation data of FashionMNIST.
   batch_size: 16
   k: [0, 1, 3, 5]
   fixed:
     pfedme: {inner_steps: 2}
     pfedhn: {lr: 0.02, inner_steps: 4, width: 32}
-  few: {clients: 10, rounds: 30, samples: 600, train: 64, evaluations: 6}
-  many: {clients: 100, participation: 0.1, rounds: 40, samples: 100, train: 48, evaluations: 4}
-  heatmap: {clients: 8, rounds: 60, samples: 600, train: 160, evaluations: 12}
+  few:
+    clients: 10
+    rounds: 30
+    samples: 600
+    train: 64
+    evaluations: 6
+    tuned:
+      pfedla: {lr: 0.05, hyper_lr: 7.5}
+      heurpfedla: {lr: 0.1, hyper_lr: 7.5}
+      pfedla-auto: {lr: 0.1}
+      local: {lr: 0.1}
+      fedavg: {lr: 0.2}
+      fedavg-ft: {lr: 0.05, finetune: 0.6}
+      per-fedavg: {lr: 0.05, meta_lr: 0.4}
+      per-fedavg-hf: {lr: 0.05, meta_lr: 0.2}
+      pfedme: {lr: 0.05, personal_lr: 0.02}
+      pfedhn: {lr: 0.04, hyper_lr: 0.03}
+      fedbn: {lr: 0.3}
+      fedrep: {lr: 0.3}
+      fedfomo: {lr: 0.03}
+  many:
+    clients: 100
+    participation: 0.1
+    rounds: 40
+    samples: 100
+    train: 48
+    evaluations: 4
+    tuned:
+      pfedla: {lr: 0.1, hyper_lr: 75.0}
+      heurpfedla: {lr: 0.2, hyper_lr: 15.0}
+      pfedla-auto: {lr: 0.2}
+      local: {lr: 0.1}
+      fedavg: {lr: 0.2}
+      fedavg-ft: {lr: 0.2, finetune: 0.6}
+      per-fedavg: {lr: 0.05, meta_lr: 0.4}
+      per-fedavg-hf: {lr: 0.05, meta_lr: 0.2}
+      pfedme: {lr: 0.1, personal_lr: 0.02}
+      pfedhn: {lr: 0.04, hyper_lr: 0.03}
+      fedbn: {lr: 0.2}
+      fedrep: {lr: 0.1}
+      fedfomo: {lr: 0.05}
+      pfedla-topm: {lr: 0.1, hyper_lr: 37.5}
+  heatmap:
+    clients: 8
+    rounds: 60
+    samples: 600
+    train: 160
+    evaluations: 12
+    tuned:
+      pfedla: {lr: 0.1, hyper_lr: 6.0}

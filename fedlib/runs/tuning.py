@@ -98,7 +98,9 @@ def search(
 
 
 @click.command()
-@click.option("--profile", help="A profile's name or file.  [default: quick]")
+@click.option(
+    "--profile", envvar="FEDLIB_PROFILE", default="quick", help="A name or file.  [default: quick]"
+)
 @click.option("--dataset", help="A dataset's name or .npz file, in place of the profile's.")
 @click.option("--scale", "scales", multiple=True, type=click.Choice(SCALES), help="[default: all]")
 @click.option("--method", "methods", multiple=True, help="[default: the profile's]")
@@ -109,7 +111,7 @@ def search(
     help="Write every trial to this CSV file.",
 )
 def tune(
-    profile: str | None,
+    profile: str,
     dataset: str | None,
     scales: tuple[str, ...],
     methods: tuple[str, ...],
@@ -157,7 +159,8 @@ def tune(
             | {"chosen": t is best(trials, t.method)}
             for t in sorted(trials, key=lambda t: names.index(t.method))
         ]
-    parent = resolved.name if resolved.name in NAMES else profile
+    # A relative `extends` would be read from wherever the output is saved.
+    parent = resolved.name if resolved.name in NAMES else str(Path(profile).resolve())
     origin = f"Settings were tuned on validation data of {data}."
     result = {"extends": parent, "personal": {"origin": origin, **chosen}}
     click.echo(yaml.safe_dump(result, sort_keys=False, default_flow_style=None), nl=False)
