@@ -44,7 +44,8 @@ def curves(tidy: pd.DataFrame, x: str) -> Figure:
             # Six bands, or one from two seeds, would hide the curves.
             banded = method == "DeDES" and rows["seed"].nunique() > 2
             shown = rows if banded else rows.groupby(x, as_index=False)["value"].mean()
-            band(ax, shown, x, label=method, color=colour(method), marker="o", markersize=3)
+            look: dict = {"marker": "o", "markersize": 3, "zorder": 3 if method == "DeDES" else 2}
+            band(ax, shown, x, label=method, color=colour(method), **look)
         ax.set(xlabel=x, ylabel=_ACCURACY, title=plain("\n".join(title)))
         ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     _legend(fig, axes[0])
