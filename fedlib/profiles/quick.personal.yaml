@@ -48,6 +48,7 @@ personal:
       fedrep: {lr: 0.1}
       fedfomo: {lr: 0.05}
       pfedla-topm: {lr: 0.1, hyper_lr: 37.5}
+  heatmap_rate: 0.3
   heatmap:
     clients: 8
     rounds: 60

@@ -7,7 +7,7 @@ personal:
     pfedhn: {lr: 0.02, inner_steps: 4, width: 32}
   few:
     clients: 10
-    rounds: 300
+    rounds: 240
     samples: 1000
     train: 192
     evaluations: 20
@@ -28,10 +28,10 @@ personal:
   many:
     clients: 100
     participation: 0.1
-    rounds: 600
+    rounds: 480
     samples: 300
     train: 96
-    evaluations: 15
+    evaluations: 12
     tuned:
       pfedla: {lr: 0.1, hyper_lr: 75.0}
       heurpfedla: {lr: 0.2, hyper_lr: 15.0}
@@ -47,11 +47,12 @@ personal:
       fedrep: {lr: 0.1}
       fedfomo: {lr: 0.05}
       pfedla-topm: {lr: 0.1, hyper_lr: 37.5}
+  heatmap_rate: 0.3
   heatmap:
     clients: 8
-    rounds: 120
+    rounds: 60
     samples: 1000
     train: 320
-    evaluations: 24
+    evaluations: 20
     tuned:
       pfedla: {lr: 0.1, hyper_lr: 6.0}

@@ -131,7 +131,7 @@ def draw_heatmaps(frame: pd.DataFrame) -> Figure:
     rho = summary.groupby(["dataset", "layer"])["value"].mean()
     datasets = frame.groupby("dataset", sort=False)
     rows = -(-(1 + frame["layer"].nunique()) // 4)
-    fig = Figure(figsize=(10, 2.45 * rows * len(datasets)), layout="constrained")
+    fig = Figure(figsize=(10, 2.7 * rows * len(datasets)), layout="constrained")
     blocks = fig.subfigures(len(datasets), squeeze=False).flat
     for block, (dataset, part) in zip(blocks, datasets, strict=True):
         layers = part.groupby("layer", sort=False)

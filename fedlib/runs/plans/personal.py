@@ -14,7 +14,7 @@ from fedlib.runs.settings.personal import Scale
 if TYPE_CHECKING:
     from fedlib.runs.profile import Profile
 
-_FAR = 30  # how far the contrasting runs' η_h is from the chosen one
+_FAR = 20  # how far the contrasting runs' η_h is from the chosen one
 
 
 def cases(profile: Profile, scale: Scale, partitions: Iterable[str]) -> list[Case]:
@@ -77,7 +77,9 @@ def kept_layers(profile: Profile) -> list[PersonalJob]:
 
 def heatmaps(profile: Profile) -> list[PersonalJob]:
     """Figure 6."""
-    return jobs(profile, profile.personal.heatmap, ["overlap"], "pfedla")
+    section = profile.personal
+    rate = {"hyper_lr": section.heatmap_rate} if section.heatmap_rate else {}
+    return jobs(profile, section.heatmap, ["overlap"], "pfedla", **rate)
 
 
 def contrasts(profile: Profile) -> list[PersonalJob]:

@@ -76,6 +76,8 @@ class Personal(Section):
     many: Scale | None = None
     """Figures 3 and 5, and Table 1."""
     heatmap: Scale
+    heatmap_rate: PositiveFloat | None = None
+    """Figure 6's η_h, in place of a tuned one that would leave only a diagonal to look at."""
     M: tuple[PositiveInt, ...] = (4, 5, 7, 9)
     k: tuple[NonNegativeInt, ...] = (0, 1, 2, 3, 4, 5)
     tuning: Tuning = Tuning()
