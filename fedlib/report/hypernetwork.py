@@ -51,15 +51,15 @@ def draw_hypernetwork(ax: Axes, frame: pd.DataFrame) -> None:
             ax.annotate("", (x - half, y), (source[0] + half, source[1]), arrowprops=arrow)
 
     box(0, 0, f"Embedding $v_i$\n{trunk['inputs'].iloc[0]}", PALETTE[3], None)
-    for x, row in enumerate(trunk.itertuples(), start=1):
-        box(x, 0, f"Linear, ReLU\n{row.inputs} → {row.outputs}", PALETTE[0], (x - 1, 0))
+    for at, row in enumerate(trunk.itertuples(), start=1):
+        box(at, 0, f"Linear, ReLU\n{row.inputs} → {row.outputs}", PALETTE[0], (at - 1, 0))
     x, top = len(trunk) + 1.3, (len(heads) - 1) / 2
     for down, row in enumerate(heads.itertuples()):
         y = top - down
         box(x, y, f"{row.inputs} → {row.outputs}", PALETTE[2], (len(trunk), 0))
         box(x + 1, y, rf"$\alpha$ of {plain(row.name)}", PALETTE[1], (x, y))
-    for at, title in ((x, "A head per layer"), (x + 1, "Softmax")):
-        ax.text(at, top + 0.7, title, ha="center", fontsize=8)
+    for centre, title in ((x, "A head per layer"), (x + 1, "Softmax")):
+        ax.text(centre, top + 0.7, title, ha="center", fontsize=8)
     ax.set(xlim=(-0.5, x + 1.5), ylim=(-top - 0.8, top + 1.2))
     ax.axis("off")
 
@@ -170,8 +170,6 @@ def draw_self_weights(frame: pd.DataFrame) -> Figure:
         title = rf"{method}, $\eta_h$ = {rate:.3g}" if method == "pFedLA" else method
         ax.set(title=f"{plain(dataset)}\n{title}", xlabel="Round", ylim=(0, 1.02))
     axes[0].set_ylabel("Mean self-weight")
-    legend = {}
-    for ax in axes:
-        legend |= {line.get_label(): line for line in ax.get_lines()}
-    fig.legend(legend.values(), legend, loc="outside right center")
+    lines = {line.get_label(): line for ax in axes for line in ax.get_lines()}
+    fig.legend(handles=list(lines.values()), loc="outside right center")
     return fig

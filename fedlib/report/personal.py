@@ -110,7 +110,8 @@ def draw_curves(frame: pd.DataFrame) -> Figure:
     for ax, (dataset, panel) in zip(axes, datasets, strict=True):
         marker = "o" if panel["round"].nunique() == 1 else None
         for method, rows in panel.groupby("method", sort=False):
-            style = {"linewidth": 1.2, "marker": marker} | _STYLES.get(str(method), {})
+            style: dict[str, Any] = {"linewidth": 1.2, "marker": marker}
+            style |= _STYLES.get(str(method), {})
             band(ax, rows, "round", label=str(method), color=colour(str(method)), **style)
         ax.set(title=plain(dataset), xlabel="Round", ylabel="Mean test accuracy (%)")
         ax.locator_params(axis="x", integer=True)

@@ -42,7 +42,7 @@ class FedFomo(Method):
             downloads += len(peers)
         start = state["reference"][now.index]
         state["theta"][now.index] = now.train(start, sgd(self.lr), shards=[fit for fit, _ in parts])
-        state["uploaded"][now.index[np.isin(now.clients, list(now.diverged), invert=True)]] = True
+        state["uploaded"][[i for i in now.clients.tolist() if i not in now.diverged]] = True
         model = int(now.federation.floats.sum())
         return Traffic(4 * model * downloads, 4 * ((model + 1) * len(now) + downloads))
 

@@ -21,7 +21,7 @@ def cases(profile: Profile, scale: Scale, partitions: Iterable[str]) -> list[Cas
     """A federation for each dataset, partition and seed."""
     section = profile.personal
     size = scale.model_dump(exclude={"evaluations", "tuned"})
-    common = size | {"model": section.model, "batch_size": section.batch_size}
+    common: dict[str, Any] = size | {"model": section.model, "batch_size": section.batch_size}
     return [
         Case(dataset=dataset, partition=partition, seed=seed, **common)
         for dataset in section.dataset or [profile.dataset]
