@@ -3,6 +3,6 @@ extends: standard
 seeds: [11, 12, 13]
 oneshot:
   main: {model: [lenet], m: 100}
-  training: {epochs: 10, batch_size: 32, lr: 0.05, test_images: 2000, validation_images: 0,
-             checkpoints: false}
+  training: {epochs: 10, batch_size: 32, lr: 0.05, samples: null, test_images: 2000,
+             validation_images: 0, checkpoints: false}
 coverage: {K: [5, 10, 20]}
