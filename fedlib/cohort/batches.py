@@ -41,6 +41,26 @@ class Batch:
         return real / real.sum(1, keepdim=True)
 
 
+def join(batches: Sequence[Batch]) -> Batch:
+    """Several cohorts' batches as one."""
+    width = max(batch.y.shape[1] for batch in batches)
+
+    def widen(values: Tensor, filler: Tensor) -> Tensor:
+        missing = width - values.shape[1]
+        return (
+            torch.cat([values, filler.expand(-1, missing, *values.shape[2:])], 1)
+            if missing
+            else values
+        )
+
+    return Batch(
+        torch.cat([widen(batch.x, batch.x[:, :1]) for batch in batches]),
+        torch.cat([widen(batch.y, batch.y[:, :1]) for batch in batches]),
+        [count for batch in batches for count in batch.counts],
+        torch.cat([widen(batch.real, ~batch.real[:, :1]) for batch in batches]),
+    )
+
+
 def cut(order: np.ndarray, batch_size: int, skip_single: bool = False) -> np.ndarray:
     """Indices as rows of `batch_size`, with -1 after the end."""
     if skip_single and len(order) % batch_size == 1:

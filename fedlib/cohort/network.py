@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +24,15 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+class Question(NamedTuple):
+    """What a gradient is asked of: weights, buffers to update, a batch and the dropout streams."""
+
+    w: Tensor
+    buffers: dict[str, Tensor]
+    batch: Batch
+    generators: Sequence[torch.Generator]
+
+
 class Network(Layout):
     """A module with its flat layout, on the device and in the precision of `example`.
 
@@ -31,6 +41,7 @@ class Network(Layout):
     Attributes:
         stacked: Whether cohorts run as one network.
         why_not_stacked: The reason if they do not.
+        signature: Equal for networks whose clients can share a cohort.
         head: The name of the last linear layer that runs, or failing that the last layer.
     """
 
@@ -40,6 +51,7 @@ class Network(Layout):
         noise = torch.randn(3, *example.shape[1:], generator=torch.Generator().manual_seed(0))
         probe = noise.to(example)
         expected = self._inspect(probe)
+        self.signature = f"{self.template!r} {self.trainable} {probe.shape} {self.dtype}"
         self._stacked: Stacked | None = None
         self.why_not_stacked = self._stack(probe, expected) if stack else "it was not asked to be"
 
@@ -112,6 +124,19 @@ class Network(Layout):
                 output = torch.func.functional_call(self.template, own, (samples[:count].clone(),))
             outputs.append(F.pad(output.T, (0, len(samples) - count)))
         return torch.stack(outputs)
+
+    @torch.enable_grad()
+    def gradient(self, question: Question) -> tuple[Tensor, Tensor]:
+        """Each client's loss and gradient. Clients share no term, so one backward serves all."""
+        w, buffers, batch, generators = question
+        leaves = self.views(w.detach(), self.trainable)
+        inputs = [leaf.requires_grad_() for leaf in leaves.values()]
+        logits = self.logits(leaves | buffers, batch.x, batch, generators)
+        loss = -(F.log_softmax(logits, 1).gather(1, batch.y[:, None])[:, 0] * batch.shares).sum(1)
+        grads: Any = torch.autograd.grad(loss.sum(), inputs, materialize_grads=True)
+        gradient = w.new_empty(len(w), self.P)
+        torch._foreach_copy_(list(self.views(gradient, self.trainable).values()), grads)
+        return loss.detach(), gradient
 
 
 def cohort_size(net: Network, batch_size: int) -> int:

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fedlib.cohort.batches import Batch, Pool, cohorts, cut, in_step
-from fedlib.cohort.network import Network, cohort_size
+from fedlib.cohort.network import Network, Question, cohort_size
 from fedlib.cohort.steps import Step, Update
 from fedlib.errors import InputError
 from fedlib.seeds import torch_stream
@@ -171,10 +169,14 @@ class _Cohort:
 
     def _update(self, batches: list[Batch], epoch: int) -> None:
         active = len(batches[0].counts)
+        # Through `data`, a buffer updates in place without invalidating the others' history.
+        buffers = {key: buffer[:active].data for key, buffer in self.buffers.items()}
         losses = []
 
         def grad(w: Tensor | None = None, batch: int = 0) -> Tensor:
-            loss, gradient = self._gradient(self.w[:active] if w is None else w, batches[batch])
+            at = self.w[:active] if w is None else w
+            question = Question(at, buffers, batches[batch], self.generators[:active])
+            loss, gradient = self.net.gradient(question)
             losses.append(loss)
             return gradient
 
@@ -187,20 +189,6 @@ class _Cohort:
         self.training.step(Update(self.w[:active], grad, state, slot, epoch))
         if losses:
             self.loss[:active] += losses[0]
-
-    @torch.enable_grad()
-    def _gradient(self, w: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Each client's loss and gradient. Clients share no term, so one backward serves all."""
-        leaves = self.net.views(w.detach(), self.net.trainable)
-        inputs = [leaf.requires_grad_() for leaf in leaves.values()]
-        # Through `data`, each buffer updates in place without invalidating the others' history.
-        tensors = leaves | {key: buffer[: len(w)].data for key, buffer in self.buffers.items()}
-        logits = self.net.logits(tensors, batch.x, batch, self.generators)
-        loss = -(F.log_softmax(logits, 1).gather(1, batch.y[:, None])[:, 0] * batch.shares).sum(1)
-        grads: Any = torch.autograd.grad(loss.sum(), inputs, materialize_grads=True)
-        gradient = w.new_empty(len(w), self.net.P)
-        torch._foreach_copy_(list(self.net.views(gradient, self.net.trainable).values()), grads)
-        return loss.detach(), gradient
 
     def write_back(self) -> None:
         result = self.training.result

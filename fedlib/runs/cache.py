@@ -4,16 +4,17 @@ import json
 import shutil
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
 from fedlib.cohort import default_device
+from fedlib.cohort.relay import Share, run_together
 from fedlib.errors import InputError
 from fedlib.files import sha256, write_text
 from fedlib.runs.job import CHECKPOINT, Job, Workspace
@@ -62,10 +63,6 @@ class Entry:
         except (OSError, ValueError, KeyError, TypeError):
             return False
 
-    def damaged(self) -> bool:
-        """Whether a finished result has changed since."""
-        return self._seal.exists() and not self.whole()
-
     def fraction(self) -> float:
         """How far whoever is filling the entry has got."""
         try:
@@ -73,34 +70,30 @@ class Entry:
         except (OSError, ValueError):
             return 0.0
 
-    def fill(self, watch: Callable[[], None] = lambda: None) -> list[str]:
-        """Run the job, unless another process just has. Returns the warnings that it gave."""
+    def fill(self, watch: Callable[[], None], share: Share) -> None:
+        """Run the job, unless another process just has."""
         if self.job.cacheable() and key(self.job) != self.folder.name:
             raise InputError(
                 "A worker's copy of fedlib or of the data differs from the one that sent it this "
                 "job. Restart the kernel and the workers after editing either."
             )
         self.folder.parent.mkdir(parents=True, exist_ok=True)
-        with (
-            FileLock(self.folder.with_suffix(".lock")),
-            warnings.catch_warnings(record=True) as log,
-        ):
+        with FileLock(self.folder.with_suffix(".lock")):
             if not self.whole():
                 if self._seal.exists():
                     self._discard("its files have changed")
                 try:
-                    self._run(watch)
+                    self._run(watch, share)
                 except Damaged as error:
                     self._discard(str(error))
-                    self._run(watch)
-        return [str(warning.message) for warning in log]
+                    self._run(watch, share)
 
     def _discard(self, why: str) -> None:
         message = f"The cache entry {self.folder.name} is damaged ({why}). It was recomputed."
         warnings.warn(message, stacklevel=1)
         shutil.rmtree(self.folder)
 
-    def _run(self, watch: Callable[[], None]) -> None:
+    def _run(self, watch: Callable[[], None], share: Share) -> None:
         self.folder.mkdir(exist_ok=True)
         for scratch in self.folder.rglob(".*.tmp*"):  # left by a kill
             scratch.unlink()
@@ -117,8 +110,7 @@ class Entry:
         def locate(other: Job[Any]) -> Path:
             return self.folder.with_name(key(other))
 
-        with one_thread():
-            self.job.run(Workspace(self.folder, default_device(), progress, locate))
+        self.job.run(Workspace(self.folder, default_device(), progress, locate, share))
         checkpoint = self.folder / CHECKPOINT
         files = {
             path.relative_to(self.folder).as_posix(): _fingerprint(path)
@@ -129,3 +121,11 @@ class Entry:
         write_text(self._seal, json.dumps(seal, indent=1))
         checkpoint.unlink(missing_ok=True)
         self._progress.unlink(missing_ok=True)
+
+
+def fill(entries: Sequence[Entry], watch: Callable[[], None] = lambda: None) -> list[str]:
+    """Fill entries, in one cohort if there are several. Returns the warnings that they gave."""
+    in_lock_order = sorted(entries, key=lambda entry: entry.folder)  # or two runs could deadlock
+    with one_thread(), warnings.catch_warnings(record=True) as log:
+        run_together([partial(entry.fill, watch) for entry in in_lock_order])
+    return [str(warning.message) for warning in log]

@@ -19,7 +19,7 @@ from fedlib.errors import InputError
 from fedlib.files import cache_root
 from fedlib.models import build, flops
 from fedlib.runs import machine
-from fedlib.runs.cache import Entry
+from fedlib.runs.cache import Entry, fill
 from fedlib.runs.job import Job
 from fedlib.seeds import stream
 
@@ -47,8 +47,8 @@ def compute(jobs: Sequence[Job[Any]], label: str = "training") -> tuple[list[Any
 
             for wave in waves:
                 wave.sort(key=lambda entry: -sizes[entry.folder])  # so that none ends long after
-                for entry, messages in _fill(wave, executor, watch):
-                    done.add(entry.folder)
+                for stack, messages in _fill(wave, executor, watch):
+                    done.update(entry.folder for entry in stack)
                     watch()
                     for message in messages:
                         warnings.warn(message, stacklevel=1)
@@ -103,16 +103,31 @@ def _scratch() -> str:
 
 def _fill(
     entries: list[Entry], executor: Executor | None, watch: Callable[[], None]
-) -> Iterator[tuple[Entry, list[str]]]:
+) -> Iterator[tuple[list[Entry], list[str]]]:
     away = [entry for entry in entries if executor and entry.job.cacheable()]
-    pending = {executor.submit(Entry.fill, entry): entry for entry in away} if executor else {}
-    for entry in entries:
-        if not (executor and entry.job.cacheable()):
-            yield entry, entry.fill(watch)
+    here = [entry for entry in entries if not (executor and entry.job.cacheable())]
+    pending = {executor.submit(fill, stack): stack for stack in _stacks(away)} if executor else {}
+    for stack in _stacks(here):
+        yield stack, fill(stack, watch)
     while pending:
         for future in wait(pending, timeout=0.5).done:
             yield pending.pop(future), future.result()
         watch()
+
+
+def _stacks(entries: list[Entry]) -> list[list[Entry]]:
+    """Jobs of one model and dataset, `FEDLIB_STACK` at a time. By default each is alone."""
+    most = machine.count_from("FEDLIB_STACK") or 1
+    stacks: list[list[Entry]] = []
+    latest: dict[tuple[str, str], list[Entry]] = {}
+    for entry in entries:
+        cost = entry.job.cost()
+        kind = cost.model, cost.dataset
+        if kind not in latest or len(latest[kind]) == most:
+            latest[kind] = []
+            stacks.append(latest[kind])
+        latest[kind].append(entry)
+    return stacks
 
 
 @contextmanager

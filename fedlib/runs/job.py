@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
+from fedlib.cohort.relay import Share
 from fedlib.runs import store
 
 Result = TypeVar("Result", covariant=True)
@@ -67,6 +68,7 @@ class Workspace:
     device: torch.device
     progress: Callable[[float], None]  # takes the fraction that is done
     locate: Callable[[Job[Any]], Path]
+    share: Share = lambda net: net  # train on `share(net)`, to stack with other jobs if asked
     _saved: float = field(default_factory=time.monotonic)
 
     def result(self, job: Job[Other]) -> Other:

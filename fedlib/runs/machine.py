@@ -18,12 +18,18 @@ from fedlib.errors import InputError
 _WORKER_BYTES = 2 * 2**30
 
 
+def count_from(variable: str) -> int | None:
+    """A positive number from the environment, if it is set."""
+    text = os.environ.get(variable)
+    if text and not (text.isdecimal() and int(text) > 0):
+        raise InputError(f"{variable} is {text!r}. Set it to a whole number from 1 up.")
+    return int(text) if text else None
+
+
 def workers() -> int:
     """`FEDLIB_WORKERS`, else one for a GPU, else one per core that memory allows."""
-    if asked := os.environ.get("FEDLIB_WORKERS"):
-        if not asked.isdecimal() or int(asked) < 1:
-            raise InputError(f"FEDLIB_WORKERS is {asked!r}. Set it to a whole number from 1 up.")
-        return int(asked)
+    if asked := count_from("FEDLIB_WORKERS"):
+        return asked
     if torch.cuda.is_available():
         return 1
     from joblib import cpu_count

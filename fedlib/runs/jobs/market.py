@@ -176,7 +176,7 @@ class MarketJob(Job[Market]):
         pool = Pool(data.images(indices).to(work.device), data.labels(indices).to(work.device))
         shards = np.split(np.arange(len(indices)), np.cumsum([len(part) for part in parts])[:-1])
         uploads = train_clients(
-            net,
+            work.share(net),
             torch.stack([net.flatten(self._initial(name, c)) for c in clients]).to(work.device),
             pool,
             shards[0::3],

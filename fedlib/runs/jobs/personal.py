@@ -124,6 +124,7 @@ class PersonalJob(Job[History]):
 
     def run(self, work: Workspace) -> None:
         method, federation = self.method, self.case.federation(work.device)
+        federation = replace(federation, net=work.share(federation.net))
         everyone = Round(federation, 0, np.arange(len(federation)))
         saved = work.resume()
         start = progress = (
