@@ -1,7 +1,7 @@
 """What a client does before its one upload: train, and keep the epoch that validates best."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,6 +35,7 @@ def train_clients(
     momentum: float,
     weight_decay: float,
     l1: float = 0.0,
+    progress: Callable[[float], None] = lambda fraction: None,
 ) -> Uploads:
     """SGD with cosine decay to zero, stepped per epoch. The earliest best epoch wins."""
 
@@ -53,6 +54,7 @@ def train_clients(
         best_score = np.maximum(best_score, score)
         losses.append(np.array(out.loss.tolist()))
         scores.append(score)
+        progress(len(scores) / epochs)
     failed = np.isin(np.arange(len(models)), diverged(out.models))
     return Uploads(best, np.stack(losses, axis=1), np.stack(scores, axis=1), failed)
 

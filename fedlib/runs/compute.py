@@ -21,6 +21,7 @@ from fedlib.models import build, flops
 from fedlib.runs import machine
 from fedlib.runs.cache import Entry, fill
 from fedlib.runs.job import Job
+from fedlib.runs.keys import check_unedited
 from fedlib.seeds import stream
 
 _WORTH_WORKERS = 5e10  # less work than this is done before workers would have started
@@ -29,6 +30,8 @@ _BAR = "{desc}: {percentage:3.0f}%|{bar:20}| {elapsed} so far, {remaining} left"
 
 def compute(jobs: Sequence[Job[Any]], label: str = "training") -> tuple[list[Any], list[Entry]]:
     """Each job's result, and the entries that had to be computed."""
+    for kind in {type(job) for job in jobs if job.cacheable()}:
+        check_unedited(kind)
     waves = [[entry for entry in wave if not entry.whole()] for wave in in_order(jobs)]
     missing = [entry for wave in waves for entry in wave]
     if missing:

@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -74,6 +74,10 @@ class Workspace:
     def result(self, job: Job[Other]) -> Other:
         """The result of a job that this one `needs`."""
         return job.load(self.locate(job))
+
+    def between(self, start: float, end: float) -> "Workspace":
+        """The same workspace, for a stage whose progress covers that part of the whole."""
+        return replace(self, progress=lambda done: self.progress(start + done * (end - start)))
 
     def save(self, name: str, tree: Any) -> None:
         """Store nested tensors, arrays and plain values."""

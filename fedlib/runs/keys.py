@@ -14,6 +14,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from fedlib.data import load_dataset
+from fedlib.errors import InputError
 from fedlib.runs.job import Job
 
 PACKAGE = Path(__file__).resolve().parents[1]
@@ -29,6 +30,13 @@ def key(job: Job[Any]) -> str:
     identity = [_describe(job), _code(type(job)), [key(other) for other in job.needs()]]
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     return f"{type(job).__name__}-{digest[:24]}"
+
+
+def check_unedited(kind: type[Job[Any]]) -> None:
+    """After an edit in a live kernel, nobody can say whether the old or the new code would run."""
+    for path in stage(kind):
+        if path in _SOURCES and meaning(path.read_bytes()) != meaning(_SOURCES[path]):
+            raise InputError(f"{path.name} has changed since it was imported. Restart the kernel.")
 
 
 def library_hash() -> list[str]:

@@ -1,3 +1,4 @@
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -124,14 +125,17 @@ def test_the_averages_span_all_cohorts(market):
 
 
 def test_a_resumed_market_is_identical_and_retrains_nothing(market, tmp_path):
-    def kill(fraction):
-        raise KeyboardInterrupt
+    epochs_begun = itertools.count(1)
+
+    def kill(fraction):  # in the first epoch of the second of three cohorts
+        if next(epochs_begun) > JOB.epochs:
+            raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         run(JOB, tmp_path, kill)
     fractions = []
     resumed = run(JOB, tmp_path, fractions.append)
-    assert len(fractions) == 2 and fractions[-1] == 1
+    assert len(fractions) == 2 * JOB.epochs and fractions[-1] == pytest.approx(1)
     for file in [*market.files, market.folder / "market.csv"]:
         assert (resumed.folder / file.name).read_bytes() == file.read_bytes()
     np.testing.assert_equal(dict(resumed.averages), dict(market.averages))

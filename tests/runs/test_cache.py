@@ -101,3 +101,10 @@ def test_only_the_code_of_its_stage_changes_a_key(monkeypatch, file, edit, retra
     monkeypatch.setitem(keys._SOURCES, path, keys._SOURCES[path] + edit)
     monkeypatch.setattr(keys, "_code", keys._code.__wrapped__)
     assert (keys.key(job) != before) == retrains
+
+
+def test_an_edit_under_a_live_kernel_is_refused_not_served_stale(monkeypatch):
+    compute([Walk()])
+    monkeypatch.setitem(keys._SOURCES, keys.PACKAGE / "cohort/trainer.py", b"as_imported = 1")
+    with pytest.raises(InputError, match=r"trainer\.py has changed.*Restart"):
+        compute([Walk()])

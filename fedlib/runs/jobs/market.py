@@ -93,11 +93,14 @@ class MarketJob(Job[Market]):
         }
         images = {part: data.images(of["indices"]).to(work.device) for part, of in shown.items()}
         cohorts = self._cohorts(splits, work.device)
-        weights = np.array([len(s.train) for s in splits], float)
+        sizes = [sum(len(splits[c].train) for c in clients) for _, _, clients in cohorts]
+        marks = np.cumsum([0, *sizes]) / sum(sizes)
         state = work.resume() or {"done": 0, "listing": [], "averages": {}}
 
         for name, net, clients in cohorts[state["done"] :]:
-            models, record = self._train(name, net, clients, [splits[c] for c in clients], work)
+            part_of_work = work.between(*marks[state["done"] : state["done"] + 2])
+            members = [splits[c] for c in clients]
+            models, record = self._train(name, net, clients, members, part_of_work)
             for part, x in images.items():
                 record |= self._predict(net, models, x, part)
             for row in np.flatnonzero(~record["diverged"]) if self.checkpoints else ():
@@ -110,8 +113,6 @@ class MarketJob(Job[Market]):
             work.save(f"cohort-{state['done']}", record)
             state["done"] += 1
             work.checkpoint(state)
-            finished = np.concatenate([clients for _, _, clients in cohorts[: state["done"]]])
-            work.progress(weights[finished].sum() / weights.sum())
 
         averages = {}
         for method, (row, _) in state["averages"].items():
@@ -188,6 +189,7 @@ class MarketJob(Job[Market]):
             momentum=self.momentum,
             weight_decay=self.weight_decay,
             l1=self.l1,
+            progress=work.progress,
         )
         rows = uploads.models.cpu()
         states = [net.unflatten(row) for row in rows]
