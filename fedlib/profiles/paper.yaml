@@ -1,3 +1,55 @@
+# The published settings, which are also the defaults in runs/settings. Needs a GPU.
 format: 1
 dataset: fashion-mnist
 seeds: [0, 1, 2]
+
+oneshot:
+  training: {checkpoints: false}
+  main: {dataset: emnist-balanced, model: [vgg5], m: 100, K: 50}
+  filtering: {dataset: svhn, model: [resnet18], m: 200, K: 80}
+  layers: {dataset: emnist-letters, model: [vgg5], m: 200, K: 120}
+  reductions: {dataset: cifar10, model: [resnet50], m: 50, K: 30}
+  # The paper names no architecture for Figure 3 or Table 7.
+  team_sizes: {dataset: emnist-balanced, model: [vgg5], m: 400}
+  enumeration: {dataset: emnist-digits, model: [vgg5]}
+  ensembles:
+    - {dataset: emnist-digits, model: [resnet50], m: 400, K: 150}
+    - {dataset: emnist-letters, model: [vgg5], m: 200, K: 120}
+    - {dataset: emnist-letters, model: [resnet50], m: 200, K: 120}
+    - {dataset: emnist-balanced, model: [resnet50], m: 100, K: 50}
+    - {dataset: cifar10, model: [densenet121], m: 200, K: 100}
+    - {dataset: cifar100, model: [dla], m: 20, K: 12}
+    - {dataset: emnist-digits, model: [vgg5, resnet50], m: 400, K: 250}
+    - {dataset: emnist-letters, model: [vgg5, resnet50], m: 400, K: 200}
+  timing:
+    - {dataset: emnist-letters, model: [vgg5], m: 400, K: 200, partitions: [noniid-lk]}
+    - {dataset: femnist, model: [resnet18], m: 3597, K: 100, partitions: [natural]}
+  sweeps:
+    - {dataset: emnist-digits, model: [vgg5, resnet50], clients: [100, 200, 400]}
+    - {dataset: emnist-letters, model: [vgg5, resnet50], clients: [100, 200, 400]}
+    - {dataset: emnist-balanced, model: [vgg5, resnet50], clients: [100, 200, 400]}
+    - {dataset: cifar10, model: [resnet50, densenet121], clients: [50, 100, 200]}
+    - {dataset: cifar100, model: [resnet50, dla], clients: [5, 10, 20]}
+
+dense: {dataset: cifar10, model: [resnet50], m: 5}
+
+privacy: {m: 20, l1: [1.0e-5, 1.0e-4, 1.0e-3], l2: [0.002, 0.01, 0.05]}
+
+coverage: {K: [3, 5, 10, 20, 50]}
+
+personal:
+  dataset: [emnist-digits, fashion-mnist, cifar10, cifar100]
+  model: cnn
+  lr: 0.005
+  rates: {cifar10: 0.01, cifar100: 0.01}
+  origin: >-
+    Settings are the published ones, else the baselines' own defaults, and are not tuned.
+    The hypernetwork rate is unpublished: ours is a guess.
+  fixed:
+    per-fedavg: {meta_lr: 0.001}
+    per-fedavg-hf: {meta_lr: 0.001}
+    pfedhn: {lr: 0.005}
+    fedrep: {head_epochs: 10, body_epochs: 1}
+  few: {clients: 10, rounds: 600, epochs: 10, evaluations: 60}
+  many: {clients: 100, participation: 0.1, rounds: 2500, epochs: 20, evaluations: 50}
+  heatmap: {clients: 8, rounds: 600, epochs: 10, evaluations: 60}

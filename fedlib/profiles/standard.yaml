@@ -1,3 +1,84 @@
+# Three seeds, m = 100 and longer training: about 5 hours on 2 cores.
 format: 1
 dataset: fashion-mnist
 seeds: [0, 1, 2]
+
+oneshot:
+  training:
+    {epochs: 15, batch_size: 32, lr: 0.05, samples: 700, test_images: 5000, validation_images: 2000,
+     probabilities: true}
+  main: {m: 100}
+  layers: {model: [vgg-small], m: 50}
+  ensembles: [{}, {model: [lenet, vgg-small]}]
+  timing: [{partitions: [noniid-lk]}, {K: 10, partitions: [noniid-lds]}]
+  sweeps: [{clients: [10, 30, 100], partitions: [noniid-lds]}]
+  shared_start: {partitions: [homo, noniid-lds]}
+  shared_oracle: true
+
+dense:
+  training: {epochs: 10, batch_size: 32, lr: 0.05, samples: 4000, validation_images: 1000}
+  recipe: {rounds: 50, steps: 20, batch: 64, latent: 64, width: 8, generator_lr: 0.03, bn_weight: 0.2,
+           padding: 0, crop_pool: false, passes: 3, student_lr: 0.01, temperature: 4}
+
+privacy: {l1: [0.003, 0.01], l2: [0.03, 0.1]}
+
+coverage: {K: [3, 5, 10, 20, 50]}
+
+personal:
+  # The `tuned` blocks are the output of `fedlib tune --profile quick`.
+  origin: Settings were tuned on FashionMNIST at the quick profile's size, not at this one.
+  k: [0, 1, 2, 3, 5]
+  fixed:
+    pfedme: {inner_steps: 2}
+    pfedhn: {lr: 0.02, inner_steps: 4, width: 32}
+  few:
+    clients: 10
+    rounds: 240
+    samples: 1000
+    train: 192
+    evaluations: 20
+    tuned:
+      pfedla: {lr: 0.05, hyper_lr: 7.5}
+      heurpfedla: {lr: 0.1, hyper_lr: 7.5}
+      pfedla-auto: {lr: 0.1}
+      local: {lr: 0.1}
+      fedavg: {lr: 0.2}
+      fedavg-ft: {lr: 0.05, finetune: 0.6}
+      per-fedavg: {lr: 0.05, meta_lr: 0.4}
+      per-fedavg-hf: {lr: 0.05, meta_lr: 0.2}
+      pfedme: {lr: 0.05, personal_lr: 0.02}
+      pfedhn: {lr: 0.04, hyper_lr: 0.03}
+      fedbn: {lr: 0.3}
+      fedrep: {lr: 0.3}
+      fedfomo: {lr: 0.03}
+  many:
+    clients: 100
+    participation: 0.1
+    rounds: 480
+    samples: 300
+    train: 96
+    evaluations: 12
+    tuned:
+      pfedla: {lr: 0.1, hyper_lr: 75.0}
+      heurpfedla: {lr: 0.2, hyper_lr: 15.0}
+      pfedla-auto: {lr: 0.2}
+      local: {lr: 0.1}
+      fedavg: {lr: 0.2}
+      fedavg-ft: {lr: 0.2, finetune: 0.6}
+      per-fedavg: {lr: 0.05, meta_lr: 0.4}
+      per-fedavg-hf: {lr: 0.05, meta_lr: 0.2}
+      pfedme: {lr: 0.1, personal_lr: 0.02}
+      pfedhn: {lr: 0.04, hyper_lr: 0.03}
+      fedbn: {lr: 0.2}
+      fedrep: {lr: 0.1}
+      fedfomo: {lr: 0.05}
+      pfedla-topm: {lr: 0.1, hyper_lr: 37.5}
+  heatmap_rate: 0.3
+  heatmap:
+    clients: 8
+    rounds: 60
+    samples: 1000
+    train: 320
+    evaluations: 20
+    tuned:
+      pfedla: {lr: 0.1, hyper_lr: 6.0}

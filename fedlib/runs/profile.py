@@ -69,9 +69,6 @@ def _read(name: str, beside: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in seen:
         raise InputError(f"Profile {path} extends itself. Point `extends` at another profile.")
     settings = read_yaml(path)
-    if name in NAMES:
-        for part in FOLDER.glob(f"{name}.*.yaml"):
-            settings |= read_yaml(part)
     if parent := settings.pop("extends", None):
         return _merge(_read(str(parent), path.parent, (*seen, path.resolve())), settings)
     return settings

@@ -1,1 +1,0 @@
-dense: {dataset: cifar10, model: [resnet50], m: 5}
