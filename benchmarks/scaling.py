@@ -1,7 +1,6 @@
 """Time and peak memory of whole jobs, at their usual size and with ten times the work."""
 
 import os
-import resource
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -42,6 +41,7 @@ def measure() -> list[dict[str, Any]]:
             usual = in_a_new_process(job, folder)
             for what, name in (("clients", clients), ("samples", "samples")):
                 larger = in_a_new_process(grown(**{name: 1000}), folder)
+                quadratic = job is personal and what == "clients"
                 rows += [
                     {
                         "work": f"{title}: ten times the {what}",
@@ -50,8 +50,8 @@ def measure() -> list[dict[str, Any]]:
                         "ours_value": after,
                         "unit": unit,
                         "ratio": after / before,
-                        "target": 10,
-                        "note": "the ratio should not exceed the target",
+                        "target": 100 if quadratic else 10,
+                        "note": "mixing N models for N clients is quadratic" if quadratic else "",
                     }
                     for unit, before, after in zip(("s", "peak MB"), usual, larger, strict=True)
                 ]
@@ -69,4 +69,6 @@ def _measure(job: Any, cache: str) -> tuple[float, float]:
     job.cost()  # loads the data
     began = time.perf_counter()
     compute([job], "scaling")
-    return time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    seconds = time.perf_counter() - began
+    # Linux only. `getrusage` would report the parent's peak if that were higher.
+    return seconds, int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024

@@ -145,7 +145,7 @@ class _Cohort:
     def __init__(self, training: _Training, members: list[int]) -> None:
         self.training, self.members, self.net = training, members, training.net
         self.index = torch.tensor(members, device=self.net.device)
-        rows = training.result.models[self.index]
+        rows = training.result.models.index_select(0, self.index)
         self.w = rows[:, : self.net.P].contiguous()
         buffers = self.net.views(rows, self.net.buffers)
         self.buffers = {key: buffer.contiguous().clone() for key, buffer in buffers.items()}
@@ -192,8 +192,9 @@ class _Cohort:
 
     def write_back(self) -> None:
         result = self.training.result
-        buffers = [buffer.reshape(len(self.w), -1).to(self.w) for buffer in self.buffers.values()]
-        result.models[self.index] = torch.cat([self.w, *buffers], 1)
+        result.models[:, : self.net.P].index_copy_(0, self.index, self.w)
+        if buffers := [rows.reshape(len(self.w), -1).to(self.w) for rows in self.buffers.values()]:
+            result.models[:, self.net.P :].index_copy_(0, self.index, torch.cat(buffers, 1))
         result.loss[self.index] = self.loss
         for name, rows in self.state.items():
             result.state[name][self.index] = rows

@@ -28,6 +28,7 @@ class Claim:
         margin: The claim is that the effect lies above this, or under it if `below`.
         over: How a seed's settings are combined.
         exact: The effect is a count, on which seeds have no bearing.
+        published: The paper's effect, if `effect` cannot read it off the paper's own `table`.
     """
 
     id: str
@@ -40,6 +41,7 @@ class Claim:
     unit: str = "points"
     over: str = "mean"
     exact: bool = False
+    published: float = math.nan
 
 
 def compare(
@@ -100,7 +102,7 @@ def _judge(claim: Claim, table: pd.DataFrame | None) -> dict[str, Any]:
         "effect": effect,
         "low": low,
         "high": high,
-        "published": printed.agg(claim.over) if len(printed) else math.nan,
+        "published": printed.agg(claim.over) if len(printed) else claim.published,
         "verdict": verdict(low, high, claim.margin, claim.below) if enough else "undecided",
         "seeds": len(by_seed),
         "table": claim.table,

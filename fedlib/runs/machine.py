@@ -53,10 +53,10 @@ def one_thread() -> Iterator[None]:
 def keep_freed_memory() -> None:
     """Stop glibc from giving each step's activations back, only to fault them in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, most_mappings = -1, -4
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 32 * 2**20)
-        libc.mallopt(trim_threshold, 512 * 2**20)
+        libc.mallopt(most_mappings, 0)
+        libc.mallopt(trim_threshold, 2**30)
 
 
 def exit_with(parent: int) -> None:

@@ -90,7 +90,7 @@ class Notebook:
     def _explain(self, error: Exception, failed: Path) -> Exception:
         if not isinstance(error, papermill.PapermillExecutionError):
             return RunFailed(f"{self.name} lost its kernel, perhaps for want of memory.")
-        if error.ename in {kind.__name__ for kind in (InputError, *InputError.__subclasses__())}:
+        if error.ename in ("InputError", "DataUnavailable"):
             return InputError(f"{self.name}: {error.evalue}")
         return RunFailed(f"{self.name} failed with {error.ename}: {error.evalue}. See {failed}")
 

@@ -75,9 +75,9 @@ def reproduce(tasks: Sequence[Task], out: Path) -> None:
     def execute(task: Task) -> None:
         if not stopped.is_set():
             began, number = time.monotonic(), tasks.index(task) + 1
-            print(f"[{number}/{len(tasks)}] {task.notebook.name}", file=sys.stderr)
+            sys.stderr.write(f"[{number}/{len(tasks)}] {task.notebook.name}\n")
             task.notebook.execute(task.parameters, out)
-            print(f"{task.notebook.name} took {time.monotonic() - began:.0f} s", file=sys.stderr)
+            sys.stderr.write(f"{task.notebook.name} took {time.monotonic() - began:.0f} s\n")
 
     def take_turn(task: Task) -> None:
         """A notebook with much to train uses every core. The others run two at a time."""

@@ -89,7 +89,7 @@ class Run:
         return f"<{self._notebook} under the {self.profile.name} profile>"
 
     @overload
-    def compute(self, jobs: Mapping[Key, Job[Result]]) -> dict[Key, Result]: ...
+    def compute(self, jobs: Mapping[Key, Job[Result]]) -> dict[Key, Result]: ...  # type: ignore[overload-overlap]
     @overload
     def compute(self, jobs: Iterable[Job[Result]]) -> list[Result]: ...
     def compute(self, jobs: Any) -> Any:

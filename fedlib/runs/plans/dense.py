@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fedlib.runs.job import Job
 from fedlib.runs.jobs.dense import DenseJob
@@ -18,7 +18,7 @@ def distillations(profile: Profile) -> dict[Case, DenseJob]:
     """One for each partition and seed. Each holds its market's job."""
     section = profile.dense
     dataset, m, model = section.dataset or profile.dataset, section.m, section.model
-    fields = section.training.model_dump() | {"checkpoints": True}
+    fields: dict[str, Any] = section.training.model_dump() | {"checkpoints": True}
     return {
         Case(dataset, model, partition, m, m, seed): DenseJob(
             MarketJob(dataset, seed, partition, m, model, **fields), section.recipe
