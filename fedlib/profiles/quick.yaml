@@ -1,7 +1,7 @@
 # Every table and figure, small: under 15 minutes on 2 cores.
 format: 1
 dataset: fashion-mnist
-seeds: [0, 1]
+seeds: [0, 1, 2]
 
 oneshot:
   training:

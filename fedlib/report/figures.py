@@ -9,13 +9,10 @@ from typing import Any
 
 import matplotlib as mpl
 import matplotlib.pyplot as plt
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
-
-from fedlib.report.intervals import interval
 
 # Okabe and Ito's palette, then part of Paul Tol's muted one: both made for colour-blind readers.
 PALETTE = (
@@ -87,15 +84,15 @@ def band(
     color: str | None = None,
     **line: Any,
 ) -> None:
-    """The mean of `y` over seeds against `x`, in its 95% band. The means set the axis limits."""
-    points = {at: interval(values) for at, values in frame.groupby(x)[y]}
-    mean, low, high = np.array(list(points.values())).T
+    """The mean of `y` against `x`, shaded from the lowest seed to the highest.
+
+    With few seeds, 95% intervals would cover the whole panel. The tables give those.
+    """
+    points = frame.groupby(x)[y].agg(["mean", "min", "max"])
     color = color or _METHODS.get(label or "")
-    (drawn,) = ax.plot(list(points), mean, label=label and plain(label), color=color, **line)
-    limits = ax.dataLim.frozen()  # two seeds give a band far wider than the curves
-    ax.fill_between(list(points), low, high, color=drawn.get_color(), alpha=0.1, linewidth=0)
-    ax.dataLim.set(limits)
-    ax.autoscale_view()
+    (drawn,) = ax.plot(points["mean"], label=label and plain(label), color=color, **line)
+    shade: dict[str, Any] = {"color": drawn.get_color(), "alpha": 0.08, "linewidth": 0}
+    ax.fill_between(points.index, points["min"], points["max"], **shade)
 
 
 @dataclass(frozen=True, repr=False)

@@ -41,8 +41,8 @@ def curves(tidy: pd.DataFrame, x: str) -> Figure:
     fig, axes = panels(len(parts))
     for ax, (title, part) in zip(axes, parts, strict=True):
         for method, rows in part.groupby("method", sort=False):
-            # Six bands, or one from two seeds, would hide the curves.
-            banded = method == "DeDES" and rows["seed"].nunique() > 2
+            # Six bands would hide the curves.
+            banded = method == "DeDES"
             shown = rows if banded else rows.groupby(x, as_index=False)["value"].mean()
             look: dict = {"marker": "o", "markersize": 3, "zorder": 3 if method == "DeDES" else 2}
             band(ax, shown, x, label=method, color=colour(method), **look)

@@ -89,7 +89,7 @@ class Table:
             column = " ".join(filter(None, names[len(down) :])) or "value"
             cells.setdefault(tuple(names[: len(down)]), {})[column] = _summary(group, digits)
         header = list(dict.fromkeys(column for row in cells.values() for column in row))
-        body = [[*names, *(row.get(c, "") for c in header)] for names, row in cells.items()]
+        body = [[*names, *(row.get(c, "n/a") for c in header)] for names, row in cells.items()]
         if any(" ± " in cell for row in body for cell in row):
             caption += " Mean ± half the 95% interval over seeds."
         return cls(down + header, body, len(down), caption)

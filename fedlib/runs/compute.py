@@ -41,7 +41,7 @@ def compute(jobs: Sequence[Job[Any]], label: str = "training") -> tuple[list[Any
         total = sum(sizes.values())
         with (
             tqdm(desc=title, total=1.0, bar_format=_BAR, smoothing=0, miniters=0) as bar,
-            _executor(len(missing) if is_long(missing) else 1) as executor,
+            _executor(len(missing) if is_long(sizes.values()) else 1) as executor,
         ):
 
             def watch() -> None:
@@ -73,9 +73,9 @@ def in_order(jobs: Iterable[Job[Any]]) -> list[list[Entry]]:
     return [[e for depth, e in depths.values() if depth == d] for d in range(deepest + 1)]
 
 
-def is_long(entries: Iterable[Entry]) -> bool:
-    """Whether these are worth starting workers for."""
-    return sum(work(entry.job) for entry in entries) > _WORTH_WORKERS
+def is_long(sizes: Iterable[float]) -> bool:
+    """Whether this much `work` is worth starting workers for."""
+    return sum(sizes) > _WORTH_WORKERS
 
 
 def work(job: Job[Any]) -> float:

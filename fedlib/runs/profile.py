@@ -85,12 +85,16 @@ def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 def override(profile: Profile, sections: Sequence[str], changes: Mapping[str, Any]) -> Profile:
     """Replace every setting of each name, at any depth of the given sections. None is no change."""
     changes = {name: value for name, value in changes.items() if value is not None}
+    # A list is meant for the settings that take one, if any do: coverage's K, and not a team's.
+    lists = {k for name in sections for k, v in getattr(profile, name) if isinstance(v, tuple)}
 
     def change(name: str, old: Any) -> Any:
         if name not in changes:
             return plain(old)
-        listed = isinstance(old, tuple) and not isinstance(changes[name], list | tuple)
-        return [changes[name]] if listed else changes[name]
+        several = isinstance(changes[name], list | tuple)
+        if isinstance(old, tuple):
+            return changes[name] if several else [changes[name]]
+        return old if several and name in lists else changes[name]
 
     def plain(node: Any) -> Any:
         if isinstance(node, BaseModel) or is_dataclass(node):

@@ -13,7 +13,7 @@ from typing import Any
 from fedlib.data import DataUnavailable, load_dataset
 from fedlib.errors import unknown
 from fedlib.runs import machine, manifest
-from fedlib.runs.compute import cluster, in_order, is_long
+from fedlib.runs.compute import cluster, in_order, is_long, work
 from fedlib.runs.job import Job
 from fedlib.runs.notebook import Notebook, all_notebooks, find
 from fedlib.runs.places import default_out
@@ -69,22 +69,33 @@ def reproduce(tasks: Sequence[Task], out: Path) -> None:
     manifest.read(out)
     if address := os.environ.get("FEDLIB_SCHEDULER"):
         cluster(address).close()
-    waves = {task.notebook: in_order(task.jobs()) for task in tasks}  # finds missing data now
-    training, stopped = threading.Lock(), threading.Event()
+    planned_work = {  # listing it also finds missing data before anything trains
+        task.notebook: [(e, work(e.job)) for wave in in_order(task.jobs()) for e in wave]
+        for task in tasks
+    }
+    running: set[Notebook] = set()
+    queue, stopped = threading.Lock(), threading.Event()
 
-    def execute(task: Task) -> None:
-        if not stopped.is_set():
-            began, number = time.monotonic(), tasks.index(task) + 1
-            sys.stderr.write(f"[{number}/{len(tasks)}] {task.notebook.name}\n")
-            task.notebook.execute(task.parameters, out)
-            sys.stderr.write(f"{task.notebook.name} took {time.monotonic() - began:.0f} s\n")
+    def training(notebook: Notebook) -> bool:
+        return is_long(size for entry, size in planned_work[notebook] if not entry.whole())
 
     def take_turn(task: Task) -> None:
-        """A notebook with much to train uses every core. The others run two at a time."""
-        with training:
-            if is_long([e for wave in waves[task.notebook] for e in wave if not e.whole()]):
-                return execute(task)
-        execute(task)
+        """A notebook that is training uses every core. The next starts as it turns to drawing."""
+        with queue:
+            while any(map(training, running.copy())):
+                time.sleep(1)
+            running.add(task.notebook)
+        try:
+            if not stopped.is_set():
+                began = time.monotonic()
+                _say(f"[{tasks.index(task) + 1}/{len(tasks)}] {task.notebook.name}")
+                task.notebook.execute(task.parameters, out)
+                _say(f"{task.notebook.name} took {time.monotonic() - began:.0f} s")
+        except BaseException:
+            stopped.set()
+            raise
+        finally:
+            running.discard(task.notebook)
 
     tasks = sorted(tasks, key=lambda task: task.notebook.name in _ALONE)
     together = [task for task in tasks if task.notebook.name not in _ALONE]
@@ -97,3 +108,8 @@ def reproduce(tasks: Sequence[Task], out: Path) -> None:
             except BaseException:
                 stopped.set()
                 raise
+
+
+def _say(line: str) -> None:
+    """In one write, and over any progress bar that another notebook is showing."""
+    sys.stderr.write(("\r\x1b[K" if sys.stderr.isatty() else "\r") + line + "\n")

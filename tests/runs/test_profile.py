@@ -98,3 +98,11 @@ def test_smoke_stands_in_only_when_nothing_was_asked_for(monkeypatch, capsys):
 def test_bad_options_are_refused_before_anything_runs(only, parameters, message):
     with pytest.raises(InputError, match=message):
         reproduce.prepare(only, parameters)
+
+
+def test_a_list_goes_to_the_setting_that_takes_one():
+    smoke = load_profile("smoke")
+    changed = override(smoke, ["oneshot", "coverage"], {"K": [2, 4]})
+    assert (changed.coverage.K, changed.oneshot) == ((2, 4), smoke.oneshot)
+    with pytest.raises(InputError, match=r"K is \[2, 4\]"):
+        override(smoke, ["oneshot"], {"K": [2, 4]})
