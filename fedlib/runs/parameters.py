@@ -49,7 +49,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(
-            f"{path}{line}: {error.problem}. Write `name: value` lines, indented with spaces."
+            f"{path}{line}: {error.problem}. Write `name: value` lines, using plain spaces, "
+            "not tabs or non-breaking ones."
         ) from error
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error

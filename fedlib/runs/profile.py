@@ -41,6 +41,8 @@ class Profile(Section):
     def _count_or_list(cls, seeds: Any) -> Any:
         if isinstance(seeds, str) and "," in seeds:
             return seeds.strip(",").split(",")
+        if isinstance(seeds, str) and seeds.isdecimal():
+            seeds = int(seeds)
         if type(seeds) is int and not 0 < seeds <= _MOST_SEEDS:
             raise ValueError(f"Give a count from 1 to {_MOST_SEEDS}, or a list such as [{seeds}]")
         return range(seeds) if type(seeds) is int else seeds

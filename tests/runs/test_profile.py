@@ -24,7 +24,7 @@ def test_every_notebook_takes_every_profile(name):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_changes_only_what_it_names(tmp_path, encoding):
-    text = "extends: quick\r\nseeds: 3\r\noneshot:\r\n  training: {lr: 1e-3}\r\n"
+    text = "extends: quick\r\nseeds: '3'\r\noneshot:\r\n  training: {lr: 1e-3}\r\n"
     mine, quick = load_profile(written(tmp_path, text, encoding=encoding)), load_profile("quick")
     assert (mine.name, mine.seeds, mine.personal) == ("mine", (0, 1, 2), quick.personal)
     assert mine.oneshot.training == quick.oneshot.training.model_copy(update={"lr": 0.001})
