@@ -17,11 +17,12 @@ LAYERS = [
     {"data", "models"},
     {"cohort"},
     {"oneshot", "personal"},
-    {"report"},
-    {"runs"},
+    {"runs", "report"},
     {"own"},
     {"cli", "__init__"},
 ]
+# A run writes reports, and some reports describe a run's jobs.
+PARTNERS = {"runs": {"report"}, "report": {"runs"}}
 
 
 def test_the_conda_environment_matches_pyproject():
@@ -42,7 +43,7 @@ def test_imports_run_one_way(layer):
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "fedlib":
                     used = node.module.split(".")[1:2] or [alias.name for alias in node.names]
-                    assert set(used) <= below | {package}, path
+                    assert set(used) <= below | {package} | PARTNERS.get(package, set()), path
 
 
 def test_the_wheel_carries_its_notebooks_and_runs_them(tmp_path):
