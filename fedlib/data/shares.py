@@ -56,8 +56,8 @@ def k_classes(
     for missing in np.flatnonzero(~holds.any(axis=0)):
         spare = holds & (holds.sum(axis=0) > 1)
         spare[np.arange(m), own] = False
-        client, given_up = rng.choice(np.argwhere(spare))
-        holds[client, [given_up, missing]] = False, True
+        client, given_up = rng.choice(np.argwhere(spare))  # type: ignore[misc]
+        holds[client, [given_up, missing]] = False, True  # type: ignore[has-type]
     counts = np.zeros((m, classes), np.int64)
     for c, size in enumerate(sizes):
         holders = rng.permutation(np.flatnonzero(holds[:, c]))

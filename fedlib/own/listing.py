@@ -198,7 +198,8 @@ def _checkpoint(row: _Row) -> Path:
         raise row.error("the file is blank. Name the checkpoint, or remove the row.")
     # Windows writes backslashes, and macOS splits accents from their letters.
     slashed = name.replace("\\", "/")
-    for spelling in (name, slashed, *(unicodedata.normalize(f, slashed) for f in ("NFC", "NFD"))):
+    accents = unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)
+    for spelling in (name, slashed, *accents):
         try:
             if (path := row.source.parent / spelling).is_file():
                 return path

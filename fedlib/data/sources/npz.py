@@ -200,4 +200,4 @@ def _ids(key: str, values: np.ndarray) -> np.ndarray:
     if values.dtype.kind == "f":
         for i in np.flatnonzero(~(np.abs(values) < 2.0**63) | (values != np.rint(values))):
             raise InputError(f"{key}[{i}] is {values[i]}. Give integers or strings.")
-    return values.astype(np.int64 if values.max() < 2.0**63 else np.uint64)
+    return values.astype(np.int64 if values.max() < 2.0**63 else np.uint64)  # type: ignore[misc,operator]
