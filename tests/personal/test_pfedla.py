@@ -164,10 +164,15 @@ def test_hypernetworks_are_narrowed_to_fit_and_say_so(federate, play, monkeypatc
     assert play(method, federation).state["psi"].shape[1] == 100 + 707 + 2 * 56 + 2 * 24
 
 
-def test_an_overflowing_hypernetwork_step_is_named_and_skipped(federate, play):
-    progress = play(make_method("pfedla", lr=0.5, hyper_lr=1e300), federate())
-    assert progress.diverged
-    assert all(table.isfinite().all() for table in progress.state.values())
+def test_an_overflowing_hypernetwork_step_is_named_and_skipped(federate):
+    method, now = make_method("pfedla", hyper_lr=1e300), everyone(federate())
+    state = method.init(now.federation)
+    before, u = state["psi"].clone(), torch.full_like(method.weights(state, now), 1e-300)
+    u[1] = 1e300
+    method.ascend(state, now, u)
+    assert now.diverged == {1}
+    assert state["psi"].isfinite().all()
+    assert (state["psi"] == before).all(dim=1).tolist() == [i == 1 for i in now.clients]
 
 
 def test_autos_step_has_its_stated_length_whatever_the_size_of_delta(federate):
