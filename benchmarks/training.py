@@ -37,7 +37,7 @@ def measure() -> list[dict[str, Any]]:
     ]
     for name in LARGE:
         sizes = (400, 310, 220, 130) * 2 if gpu else (40, 24)
-        rows += compare(f"A market of {label(name)}", ("market", name, sizes), 1, repeats=2)
+        rows += compare(f"A market of {label(name)}", ("market", name, sizes), 1)
     return rows
 
 
