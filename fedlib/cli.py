@@ -3,12 +3,11 @@
 import os
 import signal
 import sys
-import warnings
 from pathlib import Path
 
 import click
 
-from fedlib.errors import InputError, RunFailed
+from fedlib.errors import InputError, RunFailed, plain_warnings
 from fedlib.own.commands import personalize, select
 from fedlib.runs.tuning import tune
 
@@ -107,7 +106,7 @@ def _configure_kernels(scheduler: str | None) -> None:
 
 def main() -> None:
     """Exit with 2 for bad input, 1 for a failure and 130 for Ctrl-C, each with one message."""
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    plain_warnings()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         code = cli(standalone_mode=False)

@@ -1,5 +1,6 @@
 """The errors that users see without a traceback, and helpers that word them."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import TypeVar
@@ -13,6 +14,11 @@ class InputError(ValueError):
 
 class RunFailed(RuntimeError):
     """Work stopped before its end. The message says where to look."""
+
+
+def plain_warnings() -> None:
+    """From now on, show a warning's message without the path and line that raised it."""
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
 
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> InputError:

@@ -3,7 +3,6 @@
 import ast
 import sys
 import time
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,7 +13,7 @@ from matplotlib.figure import Figure
 
 from fedlib import report
 from fedlib.data import load_dataset
-from fedlib.errors import InputError, unknown
+from fedlib.errors import InputError, plain_warnings, unknown
 from fedlib.files import csv_text, safe_name
 from fedlib.report.figures import Picture
 from fedlib.report.tables import Table
@@ -43,7 +42,7 @@ def start(notebook: str, sections: Sequence[str] = (), **parameters: Any) -> "Ru
     run = Run(notebook, sections, override(profile, sections, changes), changes, folder.resolve())
     manifest.read(run.out)  # a folder that cannot take the results should fail before training
     report.use_style()
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"  # without a path
+    plain_warnings()
     return run
 
 
