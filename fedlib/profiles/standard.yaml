@@ -5,22 +5,22 @@ seeds: [0, 1, 2]
 
 oneshot:
   training:
-    {epochs: 15, batch_size: 32, lr: 0.05, samples: 700, test_images: 5000, validation_images: 2000,
+    {epochs: 12, batch_size: 32, lr: 0.05, samples: 700, test_images: 5000, validation_images: 2000,
      probabilities: true}
   main: {m: 100}
-  layers: {model: [vgg-small], m: 50}
-  ensembles: [{}, {model: [lenet, vgg-small]}]
+  layers: {model: [vgg-small], m: 30}
+  ensembles: [{}, {model: [lenet, vgg-small], m: 40}]
   timing: [{partitions: [noniid-lk]}, {K: 10, partitions: [noniid-lds]}]
   sweeps: [{clients: [10, 30, 100], partitions: [noniid-lds]}]
-  shared_start: {partitions: [homo, noniid-lds]}
+  shared_start: {partitions: [homo]}
   shared_oracle: true
 
 dense:
   training: {epochs: 10, batch_size: 32, lr: 0.05, samples: 4000, validation_images: 1000}
-  recipe: {rounds: 50, steps: 20, batch: 64, latent: 64, width: 8, generator_lr: 0.03, bn_weight: 0.2,
-           padding: 0, crop_pool: false, passes: 3, student_lr: 0.01, temperature: 4}
+  recipe: {rounds: 20, steps: 15, batch: 64, latent: 64, width: 4, generator_lr: 0.03, bn_weight: 0.2,
+           padding: 0, crop_pool: false, passes: 4, student_lr: 0.01, temperature: 4}
 
-privacy: {l1: [0.003, 0.01], l2: [0.03, 0.1]}
+privacy: {m: 20, l1: [0.003, 0.01], l2: [0.03, 0.1]}
 
 coverage: {K: [3, 5, 10, 20, 50]}
 
