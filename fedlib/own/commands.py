@@ -1,8 +1,6 @@
 """`fedlib select` and `fedlib personalize`. Data goes to stdout, and all else to stderr."""
 
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +8,7 @@ import click
 
 from fedlib.errors import InputError
 from fedlib.files import csv_text
+from fedlib.runs.parameters import meant
 
 _EXPLAINED = 20
 
@@ -44,8 +43,7 @@ def select(
     """
     from fedlib.own.team import select
 
-    with _plain_warnings():
-        team = select(market_dir, **given, **_settings(pairs, "market", *given))
+    team = select(market_dir, **given, **_settings(pairs, "market", *given))
     click.echo(csv_text(team.table if everyone else team.members), nl=False)
     if not everyone:
         others = team.table.drop(team.members.index)
@@ -79,8 +77,7 @@ def personalize(file: Path, pairs: Sequence[tuple[str, str]], **given: Any) -> N
     """
     from fedlib.own.clients import personalize
 
-    with _plain_warnings():
-        result = personalize(str(file), **given, **_settings(pairs, "data", *given))
+    result = personalize(str(file), **given, **_settings(pairs, "data", *given))
     click.echo(csv_text(result.table), nl=False)
     summary = "Accuracy: mean {mean:.4f}, weighted {weighted:.4f}, worst tenth {worst_tenth:.4f}."
     click.echo(f"{summary.format(**result.summary)} Saved in {given['out']}.", err=True)
@@ -91,16 +88,5 @@ def _settings(pairs: Sequence[tuple[str, str]], *taken: str) -> dict[str, Any]:
     for name, text in pairs:
         if (key := name.replace("-", "_")) in taken:
             raise InputError(f"{name} is not a setting of the method. See --help for its option.")
-        settings[key] = {"true": True, "false": False, "none": None}.get(text.lower(), text)
-        for number in (float, int):
-            with suppress(ValueError):
-                settings[key] = number(text)
+        settings[key] = meant(key, text)
     return settings
-
-
-@contextmanager
-def _plain_warnings() -> Iterator[None]:
-    """Show warnings as they come, without the line of code that raised them."""
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
-        yield

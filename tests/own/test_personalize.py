@@ -178,10 +178,10 @@ def test_the_command_is_repeatable_and_prints_what_it_saves(arrays, tmp_path):
     np.savez(tmp_path / "data.npz", **only_training(arrays))
     for out in (tmp_path / "a", tmp_path / "b"):
         options = ["--method", "pfedla", "--rounds", "1", "-p", "lr", "1e-1", "--out", str(out)]
-        result = CliRunner().invoke(commands.personalize, [str(tmp_path / "data.npz"), *options])
+        with pytest.warns(UserWarning, match="held out"):
+            result = CliRunner().invoke(commands.personalize, [f"{tmp_path}/data.npz", *options])
         assert result.stdout == (out / "clients.csv").read_text()
         assert result.stdout.startswith("client,n_train,n_test,accuracy\n")
-        assert "held out" in result.stderr
     about = json.loads((out / "personalize.json").read_text())
     assert (about["settings"]["lr"], about["batch_size"], about["epochs"]) == (0.1, 32, 2)
     a, b = ((tmp_path / run / "models/west.safetensors").read_bytes() for run in "ab")

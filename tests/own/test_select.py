@@ -1,5 +1,7 @@
 import io
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -259,6 +261,10 @@ def test_the_command_prints_members_and_explains_the_rest_apart(folder):
     assert table["weight"].tolist() == pytest.approx([6 / 11, 5 / 11])
     assert "0.safetensors was passed over: number 6 by size" in result.stderr
 
-    result = CliRunner().invoke(commands.select, [str(folder), "-k2", "--all", "-p", "s", "1e3"])
+
+def test_the_command_reads_settings_as_they_look_and_warns_plainly(folder):
+    settings = ["-p", "s", "1e3", "-p", "reduction", "none", "-p", "p-low", ".1"]
+    command = [sys.executable, "-m", "fedlib.cli", "select", folder, "-k2", "--all", *settings]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert len(pd.read_csv(io.StringIO(result.stdout))) == 6
     assert result.stderr.startswith("Warning: Only 0 models reach the threshold")
