@@ -27,16 +27,17 @@ coverage: {K: [3, 5, 10, 20, 50]}
 personal:
   # The `tuned` blocks are the output of `fedlib tune --profile quick`.
   origin: Settings were tuned on FashionMNIST at the quick profile's size, not at this one.
+  batch_size: 16
   k: [0, 1, 2, 3, 5]
   fixed:
     pfedme: {inner_steps: 2}
     pfedhn: {lr: 0.02, inner_steps: 4, width: 32}
   few:
     clients: 10
-    rounds: 240
+    rounds: 120
     samples: 1000
-    train: 192
-    evaluations: 20
+    train: 128
+    evaluations: 12
     tuned:
       pfedla: {lr: 0.05, hyper_lr: 7.5}
       heurpfedla: {lr: 0.1, hyper_lr: 7.5}
@@ -54,10 +55,10 @@ personal:
   many:
     clients: 100
     participation: 0.1
-    rounds: 480
+    rounds: 400
     samples: 300
-    train: 96
-    evaluations: 12
+    train: 64
+    evaluations: 8
     tuned:
       pfedla: {lr: 0.1, hyper_lr: 75.0}
       heurpfedla: {lr: 0.2, hyper_lr: 15.0}

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 SCALES = ("few", "many", "heatmap")
 _RATE_FACTORS = (0.5, 2.0)
+_LONG = 100  # rounds
 
 Settings = dict[str, float]
 
@@ -30,15 +31,16 @@ class Trial:
     diverged: bool
 
 
-def first_candidates(name: str, clients: int) -> list[Settings]:
+def first_candidates(name: str, clients: int, rounds: int) -> list[Settings]:
     """Four values of the setting that matters most to a method."""
     values: Sequence[float]
+    pace = 0.2 if rounds >= _LONG else 1  # in a long run α has more steps in which to collapse
     match name:
         case "pfedla" | "heurpfedla":
             # The logits' gradient is proportional to α, which starts at 1 / clients.
-            setting, values = "hyper_lr", [clients * x for x in (0.03, 0.15, 0.75, 3.75)]
+            setting, values = "hyper_lr", [pace * clients * x for x in (0.03, 0.15, 0.75, 3.75)]
         case "pfedla-topm":
-            setting, values = "hyper_lr", (0.3, 1.5, 7.5, 37.5)
+            setting, values = "hyper_lr", [pace * x for x in (0.3, 1.5, 7.5, 37.5)]
         case "fedavg-ft":
             setting, values = "finetune", (0.15, 0.3, 0.6, 1.0)
         case "per-fedavg" | "per-fedavg-hf":
@@ -90,7 +92,8 @@ def search(
         return trials
 
     rates = {name: {"lr": jobs(name, {})[0].method.lr} for name in names}
-    trials = attempt([(n, rates[n] | c) for n in names for c in first_candidates(n, scale.clients)])
+    first = {name: first_candidates(name, scale.clients, scale.rounds) for name in names}
+    trials = attempt([(name, rates[name] | c) for name in names for c in first[name]])
     leaders = {name: best(trials, name).settings for name in names}
     return trials + attempt(
         [(n, s | {"lr": s["lr"] * x}) for n, s in leaders.items() for x in _RATE_FACTORS]

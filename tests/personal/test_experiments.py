@@ -153,6 +153,13 @@ def test_the_search_gives_each_method_six_trials_on_validation_data_only():
     assert tuning.best(trials, "local").settings == {"lr": 0.2}
 
 
+def test_a_long_run_tries_gentler_hypernetwork_rates():
+    def rates(rounds):
+        return [c["hyper_lr"] for c in tuning.first_candidates("pfedla", 100, rounds)]
+
+    assert (rates(40), rates(200)) == ([3, 15, 75, 375], [0.6, 3, 15, 75])
+
+
 def test_tune_prints_a_profile_that_holds_its_choice(tmp_path):
     arguments = ["--profile", "smoke", "--scale", "few", "--method", "local"]
     result = CliRunner().invoke(tuning.tune, [*arguments, "--trials", tmp_path / "trials.csv"])
