@@ -174,21 +174,21 @@ def _summary(group: pd.DataFrame, digits: int) -> str:
     mean, low, _ = interval(values.astype(float).groupby(group["seed"], dropna=False).mean())
     counted = (values % 1 == 0).all() and not str(group.iloc[0].get("metric")).endswith("pct")
     places = 0 if counted and float(mean).is_integer() else digits
-    text = _number(mean, places)
-    if not math.isnan(low) and (places or low != mean):
-        text += f" ± {_number(mean - low, places)}"
+    spread = not math.isnan(low) and (places or low != mean)
+    text = _numbers(places, mean, mean - low) if spread else _numbers(places, mean)
     theirs = group["published"].dropna()
     return text if theirs.empty else f"{text} (published {theirs.iloc[0]:.7g})"
 
 
-def _number(value: float, digits: int) -> str:
-    tiny = 1e-12 < abs(value) < 10.0 ** (1 - digits) / 2 and digits > 0
-    return f"{value:.2g}" if tiny else f"{value:z.{digits}f}"
+def _numbers(digits: int, *values: float) -> str:
+    """A value, or a mean ± its spread: to `digits` places, unless only zeros would be left."""
+    tiny = digits > 0 and 1e-12 < max(map(abs, values)) < 10.0**-digits / 2
+    return " ± ".join(f"{value:.2g}" if tiny else f"{value:z.{digits}f}" for value in values)
 
 
 def _cell(value: Any, digits: int) -> str:
     fractional = isinstance(value, float) and not math.isnan(value) and not value.is_integer()
-    return _number(value, digits) if fractional else _label(value)
+    return _numbers(digits, value) if fractional else _label(value)
 
 
 def _label(value: Any) -> str:

@@ -29,6 +29,15 @@ def test_a_published_value_appears_only_for_its_own_setting():
     ]
 
 
+@pytest.mark.parametrize(
+    ("values", "text"),
+    [([-0.99, 0.01, 1.01], "0.0 ± 2.5"), ([1e-5, 2e-5, 3e-5], "2e-05 ± 2.5e-05")],
+)
+def test_a_mean_and_its_spread_share_one_precision(values, text):
+    frame = pd.DataFrame({"row": "a", "metric": "x", "seed": range(3), "value": values})
+    assert Table.of("t", frame, "", ["row"], "metric", digits=1).body == [["a", text]]
+
+
 def test_a_caption_names_what_was_used():
     frame = pd.DataFrame({"dataset": "digits", "m": 10, "K": [5.0, None], "seed": [1, 0]})
     assert report.setting(frame) == "digits; m = 10; K = 5; seeds 0, 1"
