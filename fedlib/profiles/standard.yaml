@@ -1,4 +1,4 @@
-# Three seeds, m = 100 and longer training: about 5 hours on 2 cores.
+# Three seeds, m = 100 and longer training: the committed evidence, within 5 hours on 2 cores.
 format: 1
 dataset: fashion-mnist
 seeds: [0, 1, 2]
@@ -25,33 +25,33 @@ privacy: {m: 20, l1: [0.003, 0.01], l2: [0.03, 0.1]}
 coverage: {K: [3, 5, 10, 20, 50]}
 
 personal:
-  # The `tuned` blocks are the output of `fedlib tune --profile quick`.
-  origin: Settings were tuned on FashionMNIST at the quick profile's size, not at this one.
+  # The `tuned` blocks are `fedlib tune`'s, for results/studies/pfedla-tuning-standard.yaml.
+  origin: Settings were tuned on validation data of FashionMNIST, in shorter runs.
   batch_size: 16
-  k: [0, 1, 2, 3, 5]
+  k: [0, 1, 3, 5]
   fixed:
     pfedme: {inner_steps: 2}
     pfedhn: {lr: 0.02, inner_steps: 4, width: 32}
   few:
     clients: 10
-    rounds: 120
+    rounds: 100
     samples: 1000
     train: 128
-    evaluations: 12
+    evaluations: 10
     tuned:
-      pfedla: {lr: 0.05, hyper_lr: 7.5}
-      heurpfedla: {lr: 0.1, hyper_lr: 7.5}
-      pfedla-auto: {lr: 0.1}
+      pfedla: {lr: 0.05, hyper_lr: 1.5}
+      heurpfedla: {lr: 0.1, hyper_lr: 0.3}
+      pfedla-auto: {lr: 0.3}
       local: {lr: 0.1}
       fedavg: {lr: 0.2}
-      fedavg-ft: {lr: 0.05, finetune: 0.6}
+      fedavg-ft: {lr: 0.1, finetune: 0.6}
       per-fedavg: {lr: 0.05, meta_lr: 0.4}
       per-fedavg-hf: {lr: 0.05, meta_lr: 0.2}
-      pfedme: {lr: 0.05, personal_lr: 0.02}
+      pfedme: {lr: 0.1, personal_lr: 0.04}
       pfedhn: {lr: 0.04, hyper_lr: 0.03}
       fedbn: {lr: 0.3}
       fedrep: {lr: 0.3}
-      fedfomo: {lr: 0.03}
+      fedfomo: {lr: 0.015}
   many:
     clients: 100
     participation: 0.1
@@ -60,20 +60,20 @@ personal:
     train: 64
     evaluations: 8
     tuned:
-      pfedla: {lr: 0.1, hyper_lr: 75.0}
-      heurpfedla: {lr: 0.2, hyper_lr: 15.0}
-      pfedla-auto: {lr: 0.2}
+      pfedla: {lr: 0.1, hyper_lr: 15.0}
+      heurpfedla: {lr: 0.1, hyper_lr: 0.6}
+      pfedla-auto: {lr: 0.15}
       local: {lr: 0.1}
-      fedavg: {lr: 0.2}
+      fedavg: {lr: 0.3}
       fedavg-ft: {lr: 0.2, finetune: 0.6}
       per-fedavg: {lr: 0.05, meta_lr: 0.4}
-      per-fedavg-hf: {lr: 0.05, meta_lr: 0.2}
-      pfedme: {lr: 0.1, personal_lr: 0.02}
-      pfedhn: {lr: 0.04, hyper_lr: 0.03}
-      fedbn: {lr: 0.2}
-      fedrep: {lr: 0.1}
-      fedfomo: {lr: 0.05}
-      pfedla-topm: {lr: 0.1, hyper_lr: 37.5}
+      per-fedavg-hf: {lr: 0.05, meta_lr: 0.1}
+      pfedme: {lr: 0.2, personal_lr: 0.04}
+      pfedhn: {lr: 0.04, hyper_lr: 0.01}
+      fedbn: {lr: 0.15}
+      fedrep: {lr: 0.05}
+      fedfomo: {lr: 0.03}
+      pfedla-topm: {lr: 0.1, hyper_lr: 1.5}
   heatmap_rate: 0.3
   heatmap:
     clients: 8
@@ -82,4 +82,4 @@ personal:
     train: 320
     evaluations: 20
     tuned:
-      pfedla: {lr: 0.1, hyper_lr: 6.0}
+      pfedla: {lr: 0.1, hyper_lr: 30.0}

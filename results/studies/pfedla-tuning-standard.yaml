@@ -1,4 +1,4 @@
-# Where the standard profile's settings come from: its own federations, stopped half way.
+# Where the standard profile's settings come from: its own federations, stopped early.
 extends: standard
 personal:
   tuning: {partitions: [split1, split2]}
