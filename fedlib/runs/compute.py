@@ -144,7 +144,7 @@ def _executor(jobs: int) -> Iterator[Executor | None]:
 
         threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
         pool = ProcessPoolExecutor(
-            count, initializer=machine.exit_with, initargs=(os.getpid(),), env=threads
+            count, initializer=machine.start_worker, initargs=(os.getpid(),), env=threads
         )
         try:
             yield pool

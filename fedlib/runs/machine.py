@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 from threadpoolctl import threadpool_limits
+from tqdm import tqdm
 
 from fedlib.errors import InputError
 
@@ -59,8 +60,9 @@ def keep_freed_memory() -> None:
         libc.mallopt(trim_threshold, 2**30)
 
 
-def exit_with(parent: int) -> None:
-    """End this process when `parent` ends, even if that is killed outright."""
+def start_worker(parent: int) -> None:
+    """Make this process safe to kill, and end it when `parent` ends, even by being killed."""
+    tqdm.set_lock(threading.RLock())  # its own lock is a semaphore, which a kill would leak
 
     def watch() -> None:
         with suppress(psutil.NoSuchProcess):
