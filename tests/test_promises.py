@@ -1,0 +1,54 @@
+"""What later releases must keep: the documented API, the commands, and stored results."""
+
+import inspect
+import re
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import yaml
+
+from fedlib.cli import cli
+from fedlib.runs import manifest
+from fedlib.runs.handle import Run
+from fedlib.runs.notebook import all_notebooks
+
+ROOT = Path(__file__).parents[1]
+
+
+def documented():
+    """Each name on the API page, with the object that it stands for."""
+    page = (ROOT / "docs" / "api.md").read_text()
+    names = re.findall(r"(fedlib[\w.]*)\.(\w+)\(", page)
+    for module, cell in re.findall(r"^\| `(fedlib[\w.]*)` \| (.*?) \|", page, re.MULTILINE):
+        names += [(module, name) for name in re.findall(r"`(\w+)`", cell)]
+    found = {f"{module}.{name}": getattr(import_module(module), name) for module, name in names}
+    return found | {f"run.{n}": getattr(Run, n) for n in re.findall(r"`run\.(\w+)\(", page)}
+
+
+def surface():
+    """The arguments of each function, the flags of each command, and the notebooks' parameters."""
+    calls = {name: list(inspect.signature(item).parameters) for name, item in documented().items()}
+    for name, command in cli.commands.items():
+        calls[f"fedlib {name}"] = [flag for option in command.params for flag in option.opts]
+    calls |= {notebook.name: list(notebook.parameters) for notebook in all_notebooks()}
+    targets = re.search(r"\.PHONY:(.*)", (ROOT / "Makefile").read_text())
+    return calls | {"make": targets[1].split()}
+
+
+def test_the_public_surface_is_the_recorded_one():
+    """Add to public.yaml freely. Taking from it, or reordering arguments, breaks users."""
+    assert surface() == yaml.safe_load((ROOT / "tests" / "public.yaml").read_text())
+
+
+@pytest.mark.parametrize("profile", ["quick", "standard"])
+def test_committed_results_open_whole(profile):
+    folder = ROOT / "results" / profile
+    records = manifest.read(folder)
+    assert list(records) == [notebook.name for notebook in all_notebooks()]
+    for record in records.values():
+        for id, kinds in record["outputs"].items():
+            files = [f"tables/{id}.csv"]
+            files += [f"tables/{id}.md", f"tables/{id}.tex"] * ("table" in kinds)
+            files += [f"figures/{id}.png", f"figures/{id}.pdf"] * ("figure" in kinds)
+            assert [name for name in files if not (folder / name).is_file()] == []
