@@ -41,7 +41,7 @@ notebooks: setup
 	$(BIN)/fedlib reproduce --profile quick --keep-outputs $(ARGS)
 
 figures:
-	for picture in figures/*.png; do cp "results/quick/$$picture" "$$picture"; done
+	for picture in figures/*.png; do cp "results/standard/$$picture" "$$picture"; done
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -114,9 +114,10 @@ def test_every_method_meets_the_same_federations(name):
     assert not set(profile.seeds) & set(profile.personal.tuning.seeds)
 
 
-def test_quicks_settings_are_the_winners_of_the_recorded_trials():
-    section = load_profile("quick").personal
-    trials = pd.read_csv(ROOT / "results" / "studies" / "pfedla-tuning-quick.csv")
+@pytest.mark.parametrize("name", ["quick", "standard"])
+def test_the_settings_are_the_winners_of_the_recorded_trials(name):
+    section = load_profile(name).personal
+    trials = pd.read_csv(ROOT / "results" / "studies" / f"pfedla-tuning-{name}.csv")
     assert set(trials.groupby(["scale", "method"]).size()) == {6}
     for row in trials[trials.chosen].itertuples():
         settings = {key: float(value) for key, value in re.findall(r"(\w+)=(\S+)", row.settings)}
