@@ -33,9 +33,9 @@ JOB = MarketJob(
 )
 
 
-def run(job, folder, progress=lambda fraction: None):
+def run(job, folder, progress=lambda fraction: None, cohort=2):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(module, "cohort_size", lambda net, batch_size: 2)
+        patch.setattr(module, "cohort_size", lambda net, batch_size: cohort)
         patch.setattr(jobs, "CHECKPOINT_SECONDS", 0)
         job.run(Workspace(folder, torch.device("cpu"), progress, None))
     return job.load(folder)
@@ -195,3 +195,19 @@ def test_an_unknown_layer_lists_the_known_ones(market, tmp_path):
         run(replace(JOB, layers=("fs_layer1",)), tmp_path)
     with pytest.raises(InputError, match="last_layer, layer_1, rnd_layer"):
         market.vectors("fs_layer1")
+
+
+@pytest.mark.parametrize(("before", "after"), [(4, 2), (2, 4), (3, 8)])
+def test_a_market_resumed_with_other_cohorts_has_the_same_models(tmp_path, before, after):
+    job = MarketJob("digits", 0, "homo", 8, samples=40, epochs=1, batch_size=16, lr=0.01)
+
+    def stop_in_the_second_cohort(fraction):
+        if fraction > before / 8 + 0.01:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run(job, tmp_path / "resumed", stop_in_the_second_cohort, before)
+    resumed, whole = run(job, tmp_path / "resumed", cohort=after), run(job, tmp_path / "whole")
+    assert [file.name for file in resumed.files] == [f"client-{i}.safetensors" for i in range(8)]
+    assert len((tmp_path / "resumed/market/market.csv").read_text().splitlines()) == 1 + 8
+    np.testing.assert_allclose(np.stack(resumed.vectors()), np.stack(whole.vectors()), atol=1e-5)

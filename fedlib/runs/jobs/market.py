@@ -92,13 +92,15 @@ class MarketJob(Job[Market]):
             "validation": self._sample([s.val for s in splits], self.validation_images, "val"),
         }
         images = {part: data.images(of["indices"]).to(work.device) for part, of in shown.items()}
-        cohorts = self._cohorts(splits, work.device)
-        sizes = [sum(len(splits[c].train) for c in clients) for _, _, clients in cohorts]
-        marks = np.cumsum([0, *sizes]) / sum(sizes)
-        state = work.resume() or {"done": 0, "listing": [], "averages": {}}
+        example = data.images(np.arange(2)).to(work.device)
+        nets = {name: Network(self._initial(name, 0), example) for name in self.model}
+        shares = np.array([len(s.train) for s in splits]) / sum(len(s.train) for s in splits)
+        # The state names clients, not cohorts, since another device cuts other cohorts.
+        state = work.resume() or {"trained": [], "cohorts": 0, "listing": [], "averages": {}}
 
-        for name, net, clients in cohorts[state["done"] :]:
-            part_of_work = work.between(*marks[state["done"] : state["done"] + 2])
+        for name, clients in self._cohorts(nets, splits, set(state["trained"])):
+            net, done = nets[name], shares[state["trained"]].sum()
+            part_of_work = work.between(done, done + shares[clients].sum())
             members = [splits[c] for c in clients]
             models, record = self._train(name, net, clients, members, part_of_work)
             for part, x in images.items():
@@ -110,13 +112,15 @@ class MarketJob(Job[Market]):
                 state["listing"].append([int(clients[row]), line])
             if len(set(self.model)) == 1 and not self.oracle:
                 _fold(state["averages"], net, models, record["sizes"], record["diverged"])
-            work.save(f"cohort-{state['done']}", record)
-            state["done"] += 1
+            work.save(f"cohort-{state['cohorts']}", record)
+            state["trained"] += clients.tolist()
+            state["cohorts"] += 1
             work.checkpoint(state)
 
         averages = {}
         for method, (row, _) in state["averages"].items():
-            found = self._predict(cohorts[0][1], row[None].to(work.device), images["test"], "test")
+            mean = row[None].to(work.device)
+            found = self._predict(nets[self.model[0]], mean, images["test"], "test")
             averages[method] = found["test_labels"][0]
         if self.checkpoints:
             lines = [
@@ -124,7 +128,7 @@ class MarketJob(Job[Market]):
                 *(line for _, line in sorted(state["listing"])),
             ]
             write_text(work.folder / "market" / "market.csv", "\n".join(lines) + "\n")
-        summary = {"format": FORMAT, "cohorts": len(cohorts), "layers": list(self.layers)}
+        summary = {"format": FORMAT, "cohorts": state["cohorts"], "layers": list(self.layers)}
         work.save("summary", summary | shown | {"averages": averages})
 
     def load(self, folder: Path) -> Market:
@@ -153,17 +157,16 @@ class MarketJob(Job[Market]):
         return {"indices": indices[drawn], "owners": owners[drawn], "truth": truth}
 
     def _cohorts(
-        self, splits: Sequence[Split], device: torch.device
-    ) -> list[tuple[str, Network, np.ndarray]]:
-        """Clients of one architecture and similar size train together."""
-        example = load_dataset(self.dataset).images(np.arange(2)).to(device)
+        self, nets: dict[str, Network], splits: Sequence[Split], trained: set[int]
+    ) -> list[tuple[str, np.ndarray]]:
+        """The clients still to train. Those of one architecture and similar size go together."""
         by_size = np.argsort([-len(split.train) for split in splits], kind="stable")
+        waiting = [client for client in by_size if client not in trained]
         cohorts = []
-        for name in dict.fromkeys(self.model):
-            net = Network(self._initial(name, 0), example)
-            clients = np.array([c for c in by_size if self.model[c % len(self.model)] == name])
+        for name, net in nets.items():
+            clients = np.array([c for c in waiting if self.model[c % len(self.model)] == name])
             size = cohort_size(net, self.batch_size)
-            cohorts += [(name, net, clients[i : i + size]) for i in range(0, len(clients), size)]
+            cohorts += [(name, clients[i : i + size]) for i in range(0, len(clients), size)]
         return cohorts
 
     def _train(
