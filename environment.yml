@@ -20,6 +20,7 @@ dependencies:
   - mypy>=1.11
   - nbformat>=5.10
   - nbval>=0.11
+  - numba>=0.61
   - numpy>=2.0
   - pandas>=2.2
   - papermill>=2.6
@@ -29,7 +30,7 @@ dependencies:
   - pydantic>=2.8
   - pytest-xdist>=3.6
   - pytest>=8.2
-  - pytorch>=2.7
+  - pytorch>=2.10
   - pyyaml>=6.0
   - ruff>=0.6
   - safetensors>=0.4.5
@@ -37,5 +38,5 @@ dependencies:
   - scipy>=1.13
   - seaborn>=0.13
   - threadpoolctl>=3.5
-  - torchvision>=0.22
+  - torchvision>=0.25
   - tqdm>=4.66

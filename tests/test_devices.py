@@ -12,6 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from fedlib.cohort.devices import deterministic
 from fedlib.oneshot.dense import Recipe
 from fedlib.personal import METHODS, make_method
 from fedlib.runs.job import Workspace
@@ -93,7 +94,7 @@ def on_both(request, tmp_path, monkeypatch):
     def both(job):
         expected = run(job, torch.device("cpu"))
         if request.param == "cuda":
-            with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+            with deterministic():  # and nothing else, so TF32 is as it is in production
                 return expected, run(job, torch.device("cuda"))
         host = torch.Generator
         monkeypatch.setattr(

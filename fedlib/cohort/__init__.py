@@ -5,8 +5,9 @@ package read like their equations.
 """
 
 from fedlib.cohort.batches import Pool
+from fedlib.cohort.devices import default_device
 from fedlib.cohort.inference import Scores, evaluate, predict
-from fedlib.cohort.network import Network, cohort_size, default_device
+from fedlib.cohort.network import Network, cohort_size
 from fedlib.cohort.steps import Step, Update, sgd
 from fedlib.cohort.trainer import Trained, diverged, train, train_epochs
 

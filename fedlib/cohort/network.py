@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedlib.cohort.batches import Batch
+from fedlib.cohort.devices import default_device as default_device  # its released home
 from fedlib.cohort.layers import Pass
 from fedlib.cohort.layout import Layout
 from fedlib.cohort.stacking import Stacked, Unstackable
@@ -17,11 +18,6 @@ from fedlib.seeds import drawing_from
 
 _CPU_ACTIVATIONS = 6_000_000  # floats a step; beyond this the caches miss
 _CPU_WEIGHTS = 4_000_000
-
-
-def default_device() -> torch.device:
-    """CUDA when there is one."""
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 class Question(NamedTuple):

@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from fedlib import personal
 from fedlib.cohort import Network, Pool, default_device, evaluate
+from fedlib.cohort.devices import deterministic
 from fedlib.data import Dataset, Split, load_dataset
 from fedlib.data.partitions import groups
 from fedlib.data.sources import npz
@@ -51,6 +52,7 @@ class Personalized:
     _scale: export.Scale = field(repr=False)
     _run: tuple[Method, Federation, Progress] = field(repr=False)
 
+    @deterministic()
     def model(self, client: str | int) -> nn.Module:
         """One client's model, on the CPU and ready to predict."""
         names = self.table["client"].tolist()
@@ -64,6 +66,7 @@ class Personalized:
         """New images, laid out and typed like `x_train`, as the models expect them."""
         return self._scale(npz.channels_first("images", np.asarray(images)))
 
+    @deterministic()
     def save(self, out: str | Path) -> None:
         """Write clients.csv, models/<client>.safetensors, and what is needed to load those."""
         method, federation, progress = self._run
@@ -87,6 +90,7 @@ class Personalized:
             yield from map(now.net.unflatten, rows)
 
 
+@deterministic()
 def personalize(
     data: str | Path | Mapping[str, ArrayLike],
     method: str | Method = "pfedla",

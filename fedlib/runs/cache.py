@@ -11,15 +11,15 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock
 
-from fedlib.cohort import default_device
 from fedlib.cohort.relay import Share, run_together
 from fedlib.errors import InputError
 from fedlib.files import sha256, write_text
 from fedlib.runs.job import CHECKPOINT, Job, Workspace
 from fedlib.runs.keys import key
-from fedlib.runs.machine import one_thread
+from fedlib.runs.machine import claimed_device, one_thread
 from fedlib.runs.store import Damaged
 
 FORMAT = 1
@@ -70,7 +70,7 @@ class Entry:
         except (OSError, ValueError):
             return 0.0
 
-    def fill(self, watch: Callable[[], None], share: Share) -> None:
+    def fill(self, watch: Callable[[], None], share: Share, device: torch.device) -> None:
         """Run the job, unless another process just has."""
         if self.job.cacheable() and key(self.job) != self.folder.name:
             raise InputError(
@@ -83,17 +83,17 @@ class Entry:
                 if self._seal.exists():
                     self._discard("its files have changed")
                 try:
-                    self._run(watch, share)
+                    self._run(watch, share, device)
                 except Damaged as error:
                     self._discard(str(error))
-                    self._run(watch, share)
+                    self._run(watch, share, device)
 
     def _discard(self, why: str) -> None:
         message = f"The cache entry {self.folder.name} is damaged ({why}). It was recomputed."
         warnings.warn(message, stacklevel=1)
         shutil.rmtree(self.folder)
 
-    def _run(self, watch: Callable[[], None], share: Share) -> None:
+    def _run(self, watch: Callable[[], None], share: Share, device: torch.device) -> None:
         self.folder.mkdir(exist_ok=True)
         for scratch in self.folder.rglob(".*.tmp*"):  # left by a kill
             scratch.unlink()
@@ -110,7 +110,7 @@ class Entry:
         def locate(other: Job[Any]) -> Path:
             return self.folder.with_name(key(other))
 
-        self.job.run(Workspace(self.folder, default_device(), progress, locate, share))
+        self.job.run(Workspace(self.folder, device, progress, locate, share))
         checkpoint = self.folder / CHECKPOINT
         files = {
             path.relative_to(self.folder).as_posix(): _fingerprint(path)
@@ -126,6 +126,6 @@ class Entry:
 def fill(entries: Sequence[Entry], watch: Callable[[], None] = lambda: None) -> list[str]:
     """Fill entries, in one cohort if there are several. Returns the warnings that they gave."""
     in_lock_order = sorted(entries, key=lambda entry: entry.folder)  # or two runs could deadlock
-    with one_thread(), warnings.catch_warnings(record=True) as log:
-        run_together([partial(entry.fill, watch) for entry in in_lock_order])
+    with one_thread(), claimed_device() as device, warnings.catch_warnings(record=True) as log:
+        run_together([partial(entry.fill, watch, device=device) for entry in in_lock_order])
     return [str(warning.message) for warning in log]

@@ -1,8 +1,11 @@
 """The hardware: how many workers it takes, how each is set up, and how to name it."""
 
 import ctypes
+import getpass
+import itertools
 import os
 import platform
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -11,9 +14,11 @@ from pathlib import Path
 
 import psutil
 import torch
+from filelock import FileLock, Timeout
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
+from fedlib.cohort.devices import default_device, deterministic, torch_threads
 from fedlib.errors import InputError
 
 _WORKER_BYTES = 2 * 2**30
@@ -28,11 +33,11 @@ def count_from(variable: str) -> int | None:
 
 
 def workers() -> int:
-    """`FEDLIB_WORKERS`, else one for a GPU, else one per core that memory allows."""
+    """`FEDLIB_WORKERS`, else one per GPU, else one per core that memory allows."""
     if asked := count_from("FEDLIB_WORKERS"):
         return asked
-    if torch.cuda.is_available():
-        return 1
+    if default_device().type == "cuda":
+        return torch.cuda.device_count()
     from joblib import cpu_count
 
     return max(1, min(cpu_count(), psutil.virtual_memory().total // _WORKER_BYTES))
@@ -42,13 +47,30 @@ def workers() -> int:
 def one_thread() -> Iterator[None]:
     """Compute the same way wherever a job runs: threads and cuDNN's choices change rounding."""
     keep_freed_memory()
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    with torch_threads(1), threadpool_limits(1), deterministic():
+        yield
+
+
+@contextmanager
+def claimed_device() -> Iterator[torch.device]:
+    """The device for one job. Workers, kernels and runs on one host take its cards in turn."""
+    device = default_device()
+    if device.type != "cuda" or torch.cuda.device_count() == 1:
+        yield device
+        return
+    folder = Path(tempfile.gettempdir()) / f"fedlib-cards-{getpass.getuser()}"
+    for turn in itertools.count():
+        claim = FileLock(folder / f"{turn}.lock")
+        with suppress(Timeout):
+            claim.acquire(timeout=0)
+            break
+    card = torch.device("cuda", turn % torch.cuda.device_count())
     try:
-        with threadpool_limits(1), torch.backends.cudnn.flags(enabled=True, deterministic=True):
-            yield
+        with torch.cuda.device(card):
+            yield card
     finally:
-        torch.set_num_threads(threads)
+        torch.cuda.empty_cache()  # the next job on this card may be another process's
+        claim.release()
 
 
 def keep_freed_memory() -> None:
@@ -81,4 +103,4 @@ def hardware() -> str:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         name = next(line.partition(":")[2].strip() for line in lines if "model name" in line)
     text = f"{name}, {os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB"
-    return f"{text}, {torch.cuda.get_device_name()}" if torch.cuda.is_available() else text
+    return f"{text}, {torch.cuda.get_device_name()}" if default_device().type == "cuda" else text

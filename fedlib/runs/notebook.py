@@ -11,12 +11,21 @@ from typing import Any
 
 import nbformat
 import papermill
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
 from fedlib.errors import InputError, RunFailed, unknown
 from fedlib.files import atomic
 from fedlib.runs.places import notebook_folder
 from fedlib.runs.profile import Profile, load_profile, override
+
+
+class _ThisPython(AsyncKernelManager):
+    """Ignores installed kernels, since a user's `python3` may be another environment's."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), **options)
 
 
 @dataclass(frozen=True)
@@ -73,6 +82,7 @@ class Notebook:
                     scratch,
                     given,
                     kernel_name="python3",
+                    kernel_manager_class=_ThisPython,
                     progress_bar=False,
                     request_save_on_cell_execute=False,
                     stderr_file=sys.stderr,
