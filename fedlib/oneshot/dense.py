@@ -5,17 +5,21 @@ and trains the student on the pool. No real image is used.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from fedlib.errors import InputError
 from fedlib.seeds import drawing_from
+
+_LARGE = 500_000  # parameters; the small networks have under a third of this
 
 
 @dataclass(frozen=True)
@@ -95,19 +99,34 @@ class Teacher(nn.Module):
 
     def with_bn_loss(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The logits, and how far the batch's statistics are from those BatchNorm remembers."""
-        gaps = [x.new_zeros(())]
+        outputs = [_within_memory(c, partial(_with_gaps, c), x) for c in self.clients]
+        logits = torch.stack([logits for logits, _ in outputs]).mean(dim=0)
+        gaps = [gap for _, gaps in outputs for gap in gaps]
+        return logits, torch.stack([x.new_zeros(()), *gaps]).sum()
 
-        def measure(layer: Any, inputs: tuple[Tensor, ...]) -> None:
-            features = inputs[0].contiguous()
-            mean = features.mean(dim=(0, 2, 3))
-            variance = (features - mean[:, None, None]).square().mean(dim=(0, 2, 3))
-            gaps.append((mean - layer.running_mean).norm() + (variance - layer.running_var).norm())
 
-        with ExitStack() as hooks:
-            for layer in self.modules():
-                if isinstance(layer, nn.BatchNorm2d):
-                    hooks.enter_context(layer.register_forward_pre_hook(measure))
-            return self(x), torch.stack(gaps).sum()
+def _with_gaps(client: nn.Module, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """A client's logits, and each BatchNorm's distance from the batch's statistics."""
+    gaps = []
+
+    def measure(layer: Any, inputs: tuple[Tensor, ...]) -> None:
+        features = inputs[0].contiguous()
+        mean = features.mean(dim=(0, 2, 3))
+        variance = (features - mean[:, None, None]).square().mean(dim=(0, 2, 3))
+        gaps.append((mean - layer.running_mean).norm() + (variance - layer.running_var).norm())
+
+    with ExitStack() as hooks:
+        for layer in client.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                hooks.enter_context(layer.register_forward_pre_hook(measure))
+        return client(x), gaps
+
+
+def _within_memory(network: nn.Module, forward: Callable[[Tensor], Any], x: Tensor) -> Any:
+    """`forward(x)`. A large network runs again for its gradient, so one graph is held at a time."""
+    if sum(weight.numel() for weight in network.parameters()) < _LARGE:
+        return forward(x)
+    return checkpoint(forward, x, use_reentrant=False, preserve_rng_state=False)
 
 
 def divergence(teacher: Tensor, student: Tensor, temperature: float = 1.0) -> Tensor:
@@ -178,9 +197,8 @@ class Dense:
             images = network(noise)
             x = self.standardise(augment(images, recipe.padding, generator))
             logits, bn_loss = self.teacher.with_bn_loss(x)
-            losses = torch.stack(
-                [F.cross_entropy(logits, labels), bn_loss, boundary_loss(logits, student(x))]
-            )
+            boundary = boundary_loss(logits, _within_memory(student, student, x))
+            losses = torch.stack([F.cross_entropy(logits, labels), bn_loss, boundary])
             loss = weights @ losses
             better = loss < lowest  # stays a tensor, so a GPU never waits for the host
             best_images = torch.where(better, images.detach(), best_images)

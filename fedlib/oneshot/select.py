@@ -4,7 +4,7 @@ A team is an array of model ids in increasing order, which the vote's tie rule r
 """
 
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fedlib.errors import InputError, unknown
-from fedlib.oneshot.cluster import UNCLUSTERED, Clustering, cluster
+from fedlib.oneshot.cluster import UNCLUSTERED, Clustering, cluster, clustering_for
 from fedlib.oneshot.filtering import Rule, passing, threshold, top
 from fedlib.oneshot.represent import Kernel, Reduction, reduce, reduce_groups, squared_distances
 
@@ -59,6 +59,16 @@ class Settings:
             )
         if not 0 <= self.s < np.inf:
             raise InputError(f"s is {self.s}. Give a finite value of 0 or more.")
+
+    @classmethod
+    def of_2022(cls, partition: str | None = None) -> "Settings":
+        """The settings of the December 2022 supplement, which produced the paper's Table 6.
+
+        They cluster spectrally on the iid partitions, and by k-means on any other.
+        """
+        iid = partition is not None and clustering_for(partition) == "ward"
+        clustering: Clustering = "spectral" if iid else "k-means"
+        return cls(tau=0.5, p_low=0.1, p_high=0.75, s=1.5, rule="supplement", clustering=clustering)
 
 
 PUBLISHED = Settings()
@@ -107,19 +117,38 @@ def dedes(
     Models whose vectors differ in length, or whose `architectures` differ, are reduced apart.
     """
     scores, sizes = check_market(vectors, scores, sizes, K, architectures)
-    delta, kept, readmitted = shortlist(scores, K, settings)
-    clusters = cluster_models(vectors, kept, K, rng, settings, architectures)
-    team, by_data = representatives(clusters, scores, sizes, settings)
+    selection = _select(
+        scores,
+        sizes,
+        K,
+        settings,
+        lambda kept: cluster_models(vectors, kept, K, rng, settings, architectures),
+    )
+    if len(set(_groups(vectors, selection.kept, architectures))) > 1:
+        warnings.warn(
+            "Each architecture was reduced on its own axes, so distances between models of "
+            "different architectures mean little. The paper advises a larger K.",
+            SelectionWarning,
+            stacklevel=2,
+        )
+    return selection
 
+
+def _select(
+    scores: np.ndarray,
+    sizes: np.ndarray,
+    K: int,
+    settings: Settings,
+    cluster_kept: Callable[[np.ndarray], np.ndarray],
+) -> Selection:
+    """The steps that DeDES and LD share. They differ in what they cluster."""
+    delta, kept, readmitted = shortlist(scores, K, settings)
+    clusters = cluster_kept(kept)
+    team, by_data = representatives(clusters, scores, sizes, settings)
     if len(readmitted):
         _warn(
             f"Only {K - len(readmitted)} models reach the threshold {delta:.4g}, fewer than "
             f"K = {K}, so the next best {len(readmitted)} were readmitted. Lower s or K."
-        )
-    if len(set(_groups(vectors, kept, architectures))) > 1:
-        _warn(
-            "Each architecture was reduced on its own axes, so distances between models of "
-            "different architectures mean little. The paper advises a larger K."
         )
     if len(team) < K:
         _warn(f"{settings.clustering} found {len(team)} clusters, so the team is short of K = {K}.")
@@ -151,11 +180,24 @@ def ld(
     rng: np.random.Generator,
     settings: Settings = PUBLISHED,
 ) -> np.ndarray:
-    """LD: DeDES on the clients' private class counts, standardised per class."""
-    counts = np.asarray(counts, float)
-    spread = counts.std(axis=0)
-    standard = (counts - counts.mean(axis=0)) / np.where(spread > 0, spread, 1)
-    return dedes(standard, scores, sizes, K, rng, settings).team
+    """LD: DeDES on the clients' private class counts.
+
+    Each class is standardised over the models that pass the filter. That takes the place of
+    DeDES's min-max scaling, which would cancel it.
+    """
+    from scipy.spatial.distance import cdist
+    from sklearn.preprocessing import scale
+
+    table = np.asarray(counts, float)
+    scores, sizes = check_market(table, scores, sizes, K)
+
+    def cluster_counts(kept: np.ndarray) -> np.ndarray:
+        rows = reduce(scale(table[kept]), len(kept), settings.reduction, settings.kernel)
+        clusters = np.full(len(table), UNCLUSTERED)
+        clusters[kept] = cluster(cdist(rows, rows, "sqeuclidean"), K, settings.clustering, rng)
+        return clusters
+
+    return _select(scores, sizes, K, settings, cluster_counts).team
 
 
 def shortlist(
@@ -258,4 +300,4 @@ def _groups(
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, SelectionWarning, stacklevel=3)
+    warnings.warn(message, SelectionWarning, stacklevel=4)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
-from fedlib.errors import InputError
+from fedlib.errors import InputError, unknown
 from fedlib.personal.federation import Federation, Round
 
 State = dict[str, Tensor]
@@ -33,6 +33,11 @@ def setting(default: float | None, low: float = 0, high: float = math.inf, **kin
     return field(default=default, metadata={"range": (low, high), **kind})
 
 
+def one_of(default: str, *others: str) -> Any:
+    """A field that takes one of these words."""
+    return field(default=default, metadata={"words": (default, *others)})
+
+
 @dataclass(frozen=True, kw_only=True)
 class Method(ABC):
     """A method's fields are its settings. It keeps nothing else: the rest is in the state."""
@@ -46,6 +51,8 @@ class Method(ABC):
     def __post_init__(self) -> None:
         for spec in fields(self):
             value = getattr(self, spec.name)
+            if "words" in spec.metadata and value not in spec.metadata["words"]:
+                raise unknown(f"{spec.name} of {self.label}", value, spec.metadata["words"])
             if "range" not in spec.metadata or (value is None and spec.default is None):
                 continue
             (low, high), whole = spec.metadata["range"], spec.metadata.get("whole")

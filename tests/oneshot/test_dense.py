@@ -1,4 +1,5 @@
 import math
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -6,11 +7,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from fedlib import report
 from fedlib.data.sources import LABELS
 from fedlib.errors import InputError
 from fedlib.models import build, label
+from fedlib.models.resnet import resnet50
 from fedlib.oneshot.dense import (
     Dense,
     Generator,
@@ -93,6 +97,41 @@ def test_a_round_draws_only_from_its_generator_and_keeps_its_best_batch():
     assert totals == sorted(totals, reverse=True) and totals[-1] < totals[0]
     assert torch.equal(torch.get_rng_state(), before)
     assert all(weight.grad is None for model in models for weight in model.parameters())
+
+
+def test_recomputing_large_networks_changes_no_image(monkeypatch):
+    models = [build("lenet", (1, 8, 8), 3, np.random.default_rng(seed)) for seed in range(3)]
+    recipe = replace(SMALL, steps=4)
+    dense = Dense(Teacher(models[:2]), (1, 8, 8), 3, torch.zeros(1), torch.ones(1), recipe)
+    kept = dense.synthesise(models[2], torch.Generator().manual_seed(0))
+    monkeypatch.setattr("fedlib.oneshot.dense._LARGE", 0)
+    torch.testing.assert_close(dense.synthesise(models[2], torch.Generator().manual_seed(0)), kept)
+
+
+class PeakMemory(TorchDispatchMode):
+    """Counts the bytes of the tensors that are alive."""
+
+    def __init__(self):
+        super().__init__()
+        self.alive, self.peak = weakref.WeakKeyDictionary(), 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and tensor.nbytes > 2**20:
+                self.alive[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+                self.peak = max(self.peak, sum(self.alive.values()))
+        return result
+
+
+def test_five_resnet50_teachers_at_the_published_batch_fit_24_gb():
+    with torch.device("meta"):
+        teacher = Teacher([resnet50((3, 32, 32), 100)] * 5)
+        x = torch.empty(256, 3, 32, 32, requires_grad=True)
+    with PeakMemory() as memory:
+        logits, bn_loss = teacher.with_bn_loss(x)
+        (logits.sum() + bn_loss).backward(inputs=[x])
+    assert 5e9 < memory.peak < 16e9  # which leaves room for the weights and the generator
 
 
 def test_the_student_learns_real_digits_without_seeing_one():

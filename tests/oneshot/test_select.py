@@ -210,3 +210,20 @@ def test_bad_markets_are_named(change, message):
 def test_bad_settings_are_named(setting, message):
     with pytest.raises(InputError, match=message):
         Settings(**setting)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_ld_takes_the_best_of_each_ward_cluster_of_the_standardised_counts(seed):
+    counts = np.round(500 * rng(seed).dirichlet(np.full(40, 0.3), size=10).T)
+    scores = rng(seed).permutation(40) + 1.0
+    standard = (counts - counts.mean(0)) / counts.std(0)
+    clusters = fcluster(linkage(standard, "ward"), 8, "maxclust")
+    best = sorted(np.argmax(scores * (clusters == c)) for c in range(1, 9))
+    settings = Settings(s=0, clustering="ward")
+    assert ld(counts, scores, np.ones(40), 8, rng(), settings).tolist() == best
+
+
+def test_the_2022_settings_choose_their_clustering_by_partition():
+    partitions = ("homo", "iid-dq", "noniid-lds", "noniid-lk")
+    chosen = [Settings.of_2022(partition).clustering for partition in partitions]
+    assert chosen == ["spectral", "spectral", "k-means", "k-means"]

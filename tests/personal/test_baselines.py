@@ -201,7 +201,7 @@ def test_fedrep_fits_the_head_then_the_body_and_shares_only_the_body(federate, p
 
 @pytest.mark.parametrize("helpful", [(), (1,), (1, 2)])
 def test_fedfomo_moves_to_the_candidates_that_help(federate, gradient, helpful):
-    federation, method = federate(), make_method("fedfomo")
+    federation, method = federate(), make_method("fedfomo", fallback="reference")
     state, r, check = method.init(federation), federation.initial, federation.splits[0].train
     g = gradient(federation, r, check)
     for j in range(3):
@@ -218,6 +218,16 @@ def test_fedfomo_moves_to_the_candidates_that_help(federate, gradient, helpful):
     assert_close(state["affinity"][0], s + torch.tensor([1, 0, 0]), check_dtype=False)
     if len(helpful) == 1:
         assert torch.equal(state["reference"][0], state["theta"][1])
+
+
+def test_fedfomo_keeps_its_trained_model_when_nothing_helps(federate, gradient):
+    federation, method = federate(), make_method("fedfomo")
+    state, check = method.init(federation), federation.splits[0].train
+    uphill = gradient(federation, federation.initial, check)
+    state["theta"] += torch.tensor([[0.1], [0.2], [0.3]]) * uphill
+    method.move(state, federation, 0, [0, 1, 2], check)
+    assert (state["affinity"][0, 1:] < 0).all()
+    assert torch.equal(state["reference"][0], state["theta"][0])
 
 
 def test_fedfomo_offers_a_favourite_who_missed_the_last_round(federate):

@@ -87,7 +87,13 @@ def test_the_scalar_example(federate):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"name": "pfedla"}, {"name": "heurpfedla"}, {"name": "pfedla-topm", "M": 2}]
+    "settings",
+    [
+        {"name": "pfedla"},
+        {"name": "heurpfedla"},
+        {"name": "pfedla-topm", "M": 2},
+        {"name": "heurpfedla", "mixing": "top-m", "M": 2},
+    ],
 )
 def test_the_hypernetworks_step_matches_finite_differences(federate, settings):
     federation, method = federate(), make_method(hyper_lr=0.5, embedding=3, width=4, **settings)
@@ -122,7 +128,7 @@ def test_participants_read_the_state_as_it_was_when_the_round_began(federate):
     for alone in everyone(federation).one_by_one():
         state = scattered(method, federation)
         method.apply(state, alone)
-        for key in state:
+        for key in ("theta", "psi"):
             assert_close(state[key][alone.index], together[key][alone.index])
 
 
@@ -154,6 +160,34 @@ def test_top_m_mixes_the_heaviest_and_breaks_ties_by_self_then_at_random(federat
     z = torch.arange(12.0).expand(12, 2, 12)
     heaviest = method.normalise(z, {}, everyone(federation))
     assert_close(heaviest[..., 10:], z[..., 10:].softmax(-1))
+
+
+@pytest.mark.parametrize("name", ["pfedla", "heurpfedla"])
+@pytest.mark.parametrize("mixing", ["stored", "top-m", "uploads"])
+def test_who_is_mixed_when_a_third_take_part(federate, play, name, mixing):
+    federation = federate((4,) * 6, participation=0.3)
+    method = make_method(name, mixing=mixing, M=3)
+    alpha = method.weights(play(method, federation).state, everyone(federation))
+    assert_close(alpha.sum(-1), torch.ones_like(alpha[..., 0]))
+    for i in range(6):
+        kept, mixed = sorted((set(np.flatnonzero(layer)) for layer in alpha[i]), key=len)
+        if name == "heurpfedla":
+            assert kept == {i}
+        if mixing == "uploads":
+            assert mixed == {i, *federation.sample(3)}
+        else:
+            assert len(mixed) == {"stored": 6, "top-m": 3}[mixing]
+
+
+def test_the_readings_agree_when_everyone_takes_part(federate, play):
+    federation = federate()
+    stored, *others = (
+        play(make_method("pfedla", lr=0.1, mixing=mixing, M=3), federation).state
+        for mixing in ("stored", "top-m", "uploads")
+    )
+    assert_close(others, [stored, stored])
+    with pytest.raises(InputError, match="uploads"):
+        make_method("pfedla", mixing="upload")
 
 
 def test_hypernetworks_are_narrowed_to_fit_and_say_so(federate, play, monkeypatch):

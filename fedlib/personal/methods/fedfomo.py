@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedlib.cohort import evaluate, sgd
 from fedlib.personal.federation import Federation, Round
-from fedlib.personal.method import Method, State, Traffic, setting
+from fedlib.personal.method import Method, State, Traffic, one_of, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +22,9 @@ class FedFomo(Method):
     held_out: float = setting(0.2, high=1)
     explore: float = setting(0.3, high=1)
     """The chance that a download is random in the first round. It falls by 0.05 a round."""
+    fallback: str = one_of("trained", "reference")
+    """Where a client starts if no model helps: from its trained model, as in PFLlib, or from r,
+    as in the official code, which throws its last training away."""
 
     def init(self, federation: Federation) -> State:
         N, initial = len(federation), federation.initial
@@ -70,3 +73,5 @@ class FedFomo(Method):
         if (s > 0).any():
             # The c_j sum to one, so r + Σ c_j (θ_j - r) is their weighted mean.
             r.copy_(net.average(theta, s.clamp(min=0)))
+        elif self.fallback == "trained":
+            r.copy_(state["theta"][i])

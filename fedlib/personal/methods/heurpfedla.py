@@ -29,7 +29,7 @@ class HeurpFedLA(PFedLA):
         return super().init(federation)
 
     def normalise(self, z: Tensor, state: State, now: Round) -> Tensor:
-        alpha = z.softmax(dim=-1)
+        alpha = super().normalise(z, state, now)
         own = one_hot(now.index, len(now.federation))[:, None].to(alpha)
         return torch.where(self.kept(alpha, now)[..., None], own, alpha)
 

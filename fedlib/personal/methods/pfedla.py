@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector
@@ -9,7 +10,7 @@ from torch.nn.utils import parameters_to_vector
 from fedlib.cohort import sgd
 from fedlib.personal.federation import Federation, Round
 from fedlib.personal.hypernetwork import Hypernetwork, skeleton
-from fedlib.personal.method import Method, State, Traffic, setting
+from fedlib.personal.method import Method, State, Traffic, one_of, setting
 from fedlib.seeds import drawing_from, stream, torch_stream
 
 _WIDTH = 100
@@ -22,7 +23,7 @@ class PFedLA(Method):
 
     The server holds each client's last trained model θ_i and, side by side in a row of "psi", its
     embedding v_i and private hypernetwork ψ_i. BatchNorm's running statistics stay with the
-    client, at the end of θ_i.
+    client, at the end of θ_i. "fresh" marks the clients who uploaded in the last round.
     """
 
     label = "pFedLA"
@@ -32,6 +33,11 @@ class PFedLA(Method):
     embedding: int = setting(100, low=1, whole=True)
     width: int | None = setting(None, low=1, whole=True)
     """By default 100, or less if the heads of all N hypernetworks would take over 1 GiB."""
+    mixing: str = one_of("stored", "top-m", "uploads")
+    """Who is mixed, which the paper leaves open when only some take part: every stored model,
+    each layer's M heaviest, or the last round's uploads and the client's own model."""
+    M: int = setting(5, low=1, whole=True)
+    """Used only by "top-m"."""
 
     def init(self, federation: Federation) -> State:
         with drawing_from(torch_stream(stream(federation.seed, "hypernetwork"))):
@@ -39,7 +45,11 @@ class PFedLA(Method):
             v = torch.randn(len(federation), self.embedding)
         rows = federation.for_each_client(torch.cat([v[0], psi]).to(federation.initial))
         rows[:, : self.embedding] = v
-        return {"psi": rows, "theta": federation.for_each_client(federation.initial)}
+        return {
+            "psi": rows,
+            "theta": federation.for_each_client(federation.initial),
+            "fresh": rows.new_ones(len(federation), dtype=torch.bool),
+        }
 
     def apply(self, state: State, now: Round) -> Traffic:
         alpha = self.weights(state, now)
@@ -47,6 +57,8 @@ class PFedLA(Method):
         trained = now.train(m, sgd(self.lr))
         self.ascend(state, now, logit_gradient(alpha, state["theta"], trained - m, now))
         state["theta"][now.index] = trained
+        state["fresh"] = trained.new_zeros(len(now.federation), dtype=torch.bool)
+        state["fresh"].index_fill_(0, now.index, True)
         return self.traffic(alpha, now)
 
     def models(self, state: State, now: Round) -> Tensor:
@@ -61,7 +73,12 @@ class PFedLA(Method):
         return self.normalise(self._skeleton(now).batched(state["psi"][now.index]), state, now)
 
     def normalise(self, z: Tensor, state: State, now: Round) -> Tensor:
-        """Logits to weights. The variants differ here."""
+        """Logits to weights: a softmax over the clients who are mixed."""
+        if self.mixing == "uploads":
+            mixed = now.broadcast(state["fresh"]).scatter_(1, now.index[:, None], True)
+            z = z.masked_fill(~mixed[:, None], -torch.inf)
+        elif self.mixing == "top-m":
+            z = z.scatter(-1, _heaviest_first(z, now)[..., self.M :], -torch.inf)
         return z.softmax(dim=-1)
 
     def ascend(self, state: State, now: Round, u: Tensor) -> None:
@@ -117,3 +134,13 @@ def logit_gradient(alpha: Tensor, theta: Tensor, delta: Tensor, now: Round) -> T
     """u^l_j = α^l_j <θ_j^l - m^l, Δ^l>: the gradient of <m, Δ> with respect to the logits."""
     dots = torch.stack([delta[:, s] @ theta[:, s].T for s in now.net.layers.values()], dim=1)
     return alpha * (dots - (alpha * dots).sum(dim=-1, keepdim=True))
+
+
+def _heaviest_first(z: Tensor, now: Round) -> Tensor:
+    """The clients by logit. Ties go to self, then to a random order that no round changes."""
+    orders = []
+    for i in now.clients:
+        shuffled = stream(now.federation.seed, "ties", i).permutation(len(now.federation))
+        orders.append([i, *shuffled[shuffled != i]])
+    order = torch.as_tensor(np.array(orders), device=z.device)[:, None].expand_as(z)
+    return order.gather(-1, z.gather(-1, order).argsort(dim=-1, descending=True, stable=True))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedlib.cohort import sgd
 from fedlib.personal.federation import Federation, Round
-from fedlib.personal.method import State, Traffic, setting
+from fedlib.personal.method import State, one_of, setting
 from fedlib.personal.methods.pfedla import PFedLA
 
 
@@ -29,23 +29,14 @@ class AutoPFedLA(PFedLA):
     """The length of a client's first step, in logits."""
     finetune: float = setting(0.3)
     """The rate of fine-tuning, as a share of η."""
+    mixing: str = one_of("uploads", "stored", "top-m")
 
     def init(self, federation: Federation) -> State:
         squares = federation.initial.new_zeros(len(federation))
-        fresh = torch.ones_like(squares, dtype=torch.bool)
-        return super().init(federation) | {"squares": squares, "fresh": fresh}
-
-    def apply(self, state: State, now: Round) -> Traffic:
-        traffic = super().apply(state, now)
-        state["fresh"].fill_(False).index_fill_(0, now.index, True)
-        return traffic
+        return super().init(federation) | {"squares": squares}
 
     def models(self, state: State, now: Round) -> Tensor:
         return now.train(super().models(state, now), sgd(self.finetune * self.lr))
-
-    def normalise(self, z: Tensor, state: State, now: Round) -> Tensor:
-        mixed = now.broadcast(state["fresh"]).scatter_(1, now.index[:, None], True)
-        return z.masked_fill(~mixed[:, None], -torch.inf).softmax(dim=-1)
 
     def ascend(self, state: State, now: Round, u: Tensor) -> None:
         if now.number == 1:  # all models are still equal, so u is only rounding error
