@@ -1,7 +1,8 @@
 """Layers that act on a whole cohort.
 
 With G clients and a batch of B, images are [B, G·C, H, W] in channels-last memory, so a grouped
-convolution serves every client, and features are [G, F, B], so a batched product does.
+convolution serves every client, and features are [G, F, B], so a batched product does. Fused
+blocks keep images apart, as [G, B, C, H, W].
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,6 +25,10 @@ class Pass:
     batch: Batch | None = None
     generators: Sequence[torch.Generator] = ()
 
+    def trains(self, layer: nn.Module) -> bool:
+        """Whether the layer is in training mode. A module's `train()` may leave some out."""
+        return self.batch is not None and layer.training
+
     def merged(self, key: str) -> Any:
         """A tensor with its clients laid end to end, or None if the layer has no such tensor."""
         return self.tensors[key].flatten(0, 1) if key in self.tensors else None
@@ -40,6 +45,8 @@ def enter(x: Tensor) -> Tensor:
 
 def flatten(on: Pass, x: Tensor) -> Tensor:
     """Images as features, in the order that `nn.Flatten` gives."""
+    if x.ndim == 5:
+        return x.flatten(2).mT
     return x if x.ndim == 3 else x.reshape(len(x), on.clients, -1).permute(1, 2, 0)
 
 
@@ -74,7 +81,7 @@ def convolution(name: str, layer: nn.Conv2d, on: Pass, x: Tensor) -> Tensor:
 
 def dropout(name: str, layer: nn.Dropout, on: Pass, x: Tensor) -> Tensor:
     """Dropout on features, with each client's mask drawn from its own stream."""
-    if on.batch is None or layer.p == 0:
+    if on.batch is None or not layer.training or layer.p == 0:
         return x
     keep = x.new_zeros(on.clients, x.shape[2], x.shape[1])
     if layer.p < 1:
@@ -92,10 +99,10 @@ def batch_norm(name: str, layer: nn.BatchNorm2d, on: Pass, x: Tensor) -> Tensor:
     weight, bias = on.merged(f"{name}.weight"), on.merged(f"{name}.bias")
     mean, variance = on.merged(f"{name}.running_mean"), on.merged(f"{name}.running_var")
     assert layer.momentum is not None
-    if on.batch is not None:
+    training = on.trains(layer)
+    if training:
         on.tensors[f"{name}.num_batches_tracked"].add_(1)
-    if on.batch is None or not on.batch.ragged:
-        training = on.batch is not None
+    if on.batch is None or not (training and on.batch.ragged):
         return F.batch_norm(x, mean, variance, weight, bias, training, layer.momentum, layer.eps)
 
     with torch.no_grad():

@@ -27,6 +27,7 @@ class Layout:
     def __init__(self, module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
         self.template = copy.deepcopy(module).to(device=device, dtype=dtype)
+        self.template.train()  # an override of it may freeze parameters
         tensors = self.template.state_dict(keep_vars=True)
         first: dict[int, str] = {}
         self.owner = {key: first.setdefault(id(tensor), key) for key, tensor in tensors.items()}
@@ -47,7 +48,8 @@ class Layout:
 
         self.layers: dict[str, slice] = {}
         for key in self.trainable:
-            name = key.rpartition(".")[0]
+            # A reparametrised weight lies deeper in the state dict, but belongs to its layer.
+            name = key.rpartition(".")[0].partition("parametrizations.")[0].rstrip(".")
             self.layers[name] = slice(self.layers.get(name, places[key]).start, places[key].stop)
 
         self.norm = torch.zeros(self.size, dtype=torch.bool, device=device)

@@ -1,5 +1,6 @@
 """An architecture, ready to run any cohort of its models."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -12,7 +13,8 @@ from fedlib.cohort.batches import Batch
 from fedlib.cohort.devices import default_device as default_device  # its released home
 from fedlib.cohort.layers import Pass
 from fedlib.cohort.layout import Layout
-from fedlib.cohort.stacking import Stacked, Unstackable
+from fedlib.cohort.stacking import Stacked
+from fedlib.cohort.tracing import Unstackable
 from fedlib.errors import InputError
 from fedlib.seeds import drawing_from
 
@@ -46,16 +48,20 @@ class Network(Layout):
         # Noise, since a blank example could hide a difference between the two forms.
         noise = torch.randn(3, *example.shape[1:], generator=torch.Generator().manual_seed(0))
         probe = noise.to(example)
-        expected = self._inspect(probe)
+        self._inspect(probe)
         self.signature = f"{self.template!r} {self.trainable} {probe.shape} {self.dtype}"
         self._stacked: Stacked | None = None
-        self.why_not_stacked = self._stack(probe, expected) if stack else "it was not asked to be"
+        self.why_not_stacked = self._stack(probe) if stack else "it was not asked to be"
+        if stack and not self.stacked:
+            name = type(module).__name__
+            message = f"{name} runs one client at a time, which is slower: {self.why_not_stacked}."
+            warnings.warn(message, stacklevel=2)
 
     @property
     def stacked(self) -> bool:
         return self._stacked is not None
 
-    def _inspect(self, probe: Tensor) -> Tensor:
+    def _inspect(self, probe: Tensor) -> None:
         """Run the module once, to find its head and how much memory a sample takes."""
         self.activations, self.head = probe[0].numel(), list(self.layers)[-1]
         names = {part: name for name, part in self.template.named_modules()}
@@ -66,10 +72,12 @@ class Network(Layout):
             if isinstance(part, nn.Linear) and names[part] in self.layers:
                 self.head = names[part]
 
-        hooks = [part.register_forward_hook(record) for part in names if not list(part.children())]
+        watched = [part for part in names if isinstance(part, nn.Linear) or not [*part.children()]]
+        hooks = [part.register_forward_hook(record) for part in watched]
         try:
             with torch.no_grad():
-                logits = self.template.eval()(probe.clone())
+                self.template.eval()
+                logits = self.template(probe.clone())
         except (RuntimeError, ValueError) as error:
             raise InputError(
                 f"The module cannot take samples of shape {tuple(probe.shape[1:])}: {error}. "
@@ -81,23 +89,46 @@ class Network(Layout):
         if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(probe):
             raise InputError("The module must return one tensor of logits, [samples, classes].")
         self.classes = logits.shape[1]
-        return logits
 
-    def _stack(self, probe: Tensor, expected: Tensor) -> str:
+    def _stack(self, probe: Tensor) -> str:
         """Adopt the stacked form if it exists and agrees with the module; else say why not."""
         try:
             if any(key != owner for key, owner in self.owner.items()):
                 raise Unstackable("it ties weights")
-            stacked = Stacked(self.template, probe.clone())
-            tensors = self.views(self.flatten(self.template).expand(2, -1), self.owner)
-            logits = stacked(Pass(tensors, 2), torch.stack([probe.flip(0), probe]))[1].T
-            tolerance = 1e-2 * expected.abs().max()  # wide enough for TF32
-            if not probe.is_meta and not (logits - expected).abs().max() <= tolerance:
-                raise Unstackable("its stacked form gives other outputs")
+            stacked = Stacked(self.template, probe)
+            if not probe.is_meta:
+                self._check_stacked_form(probe)
         except Exception as error:  # tracing runs the user's code, which may raise anything
-            return str(error)
+            return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
         self._stacked = stacked
         return ""
+
+    def _check_stacked_form(self, probe: Tensor) -> None:
+        """Compare both forms in float64, where rounding cannot pass for a difference or hide one.
+
+        The weights are perturbed, since a layer that starts at zero hides all that precedes it.
+        """
+        x = probe.to("cpu", torch.float64)
+        twin = Network(self.template, x, stack=False)
+        row = twin.flatten(twin.template)
+        noise = torch.rand(len(row), generator=torch.Generator().manual_seed(0)) / 5 - 0.1
+        row = torch.where(row == 0, noise * ~twin.counters, row * (1 + noise))[None]
+        real = torch.ones(1, len(x), dtype=torch.bool)
+        batch = Batch(x[None], torch.arange(len(x))[None] % self.classes, [len(x)], real)
+
+        def behaviour() -> dict[str, Tensor]:
+            buffers = {key: view.clone() for key, view in twin.views(row, twin.buffers).items()}
+            outputs = twin.logits(twin.views(row, twin.owner), batch.x)
+            masks = [torch.Generator().manual_seed(0)]
+            loss, gradient = twin.gradient(Question(row, buffers, batch, masks))
+            return {"outputs": outputs, "losses": loss, "gradients": gradient} | buffers
+
+        expected = behaviour()
+        twin._stacked = Stacked(twin.template, x)
+        for name, got in behaviour().items():
+            tolerance = 1e-7 * float(expected[name].nan_to_num(0, 0, 0).abs().max())
+            if not torch.allclose(got, expected[name], rtol=0, atol=tolerance):
+                raise Unstackable(f"its stacked form gives other {name}")
 
     def logits(
         self,

@@ -1,8 +1,7 @@
-"""Translate an ordinary module, as traced by `torch.fx`, into one that runs a whole cohort."""
+"""Translate a traced module into one that runs a whole cohort."""
 
-import copy
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from fedlib.cohort import layers
+from fedlib.cohort.tracing import Unstackable, trace
 
 Operation = Callable[..., Tensor]
 
@@ -32,37 +32,26 @@ _SOFTMAX = {nn.LogSoftmax, F.log_softmax, torch.log_softmax, "log_softmax"}
 _RESHAPE = {nn.Flatten, torch.flatten, torch.reshape, "flatten", "view", "reshape"}
 
 
-class Unstackable(Exception):
-    """The module does something that has no stacked form."""
-
-
 class Stacked:
-    """A module's forward pass for a cohort: [G, B, ...] in, logits [G, classes, B] out."""
+    """A module's forward pass for a cohort: [G, B, ...] in, logits [G, classes, B] out.
+
+    Attributes:
+        fused: Whether its convolutions run in our own CPU kernels.
+    """
 
     def __init__(self, module: nn.Module, example: Tensor) -> None:
         if example.ndim not in (2, 4):
             raise Unstackable("its input is neither images nor features")
-        if any(
-            m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in module.modules()
-        ):
-            raise Unstackable("it has hooks")
-        module = copy.deepcopy(module)
-        if type(module) is nn.Linear:
-            raise Unstackable("it is a bare layer")
-        training = fx.symbolic_trace(module.train()).code
-        self._traced = fx.symbolic_trace(module.eval())
-        if self._traced.code != training:
-            raise Unstackable("its forward pass branches on `training`")
+        self._traced, self._shapes, self._in_place = trace(module, example)
         self._pool_before_relu()
-
-        sample = fx.Interpreter(self._traced, garbage_collect_values=False)
-        with torch.no_grad():
-            sample.run(example)
-        self._shapes = {n: v.shape for n, v in sample.env.items() if isinstance(v, Tensor)}
         self._input, *body, output = self._traced.graph.nodes
         self._output = output.args[0]
-        self._program = [(node, *self._translate(node)) for node in body if node in self._shapes]
-        self._last_use = {used: node for node, _, inputs in self._program for used in inputs}
+        program = {node: self._translate(node) for node in body if node in self._shapes}
+        fusable = example.is_cpu and example.dtype == torch.float32 and example.ndim == 4
+        self._blocks = self._fuse(program) if fusable else set()
+        self.fused = bool(self._blocks)
+        self._program = program
+        self._last_use = {used: node for node, (_, inputs) in program.items() for used in inputs}
         self._shares_input = all(
             self._kind(user) is nn.Conv2d and self._layer(user).groups == 1
             for user in self._input.users
@@ -71,9 +60,12 @@ class Stacked:
     def __call__(self, on: layers.Pass, x: Tensor) -> Tensor:
         if not self._shares_input:
             x = x.expand(on.clients, *x.shape[1:])
-        values = {self._input: layers.enter(x)}
-        for node, operation, inputs in self._program:
-            values[node] = operation(on, *(values[used] for used in inputs))
+        values = {self._input: x if self.fused else layers.enter(x)}
+        for node, (operation, inputs) in self._program.items():
+            operands = [values[used] for used in inputs]
+            if node not in self._blocks and operation is not layers.flatten:
+                operands = [layers.enter(x) if x.ndim == 5 else x for x in operands]
+            values[node] = operation(on, *operands)
             for used in inputs:
                 if self._last_use[used] is node:
                     values.pop(used, None)
@@ -88,15 +80,52 @@ class Stacked:
             return type(self._layer(node))
         return node.target if node.op.startswith("call") else None
 
+    def _follower(self, node: fx.Node | None, kinds: Container[Any]) -> fx.Node | None:
+        """The only reader of a node, if it is of one of these kinds."""
+        users = list(node.users) if node else []
+        return users[0] if len(users) == 1 and self._kind(users[0]) in kinds else None
+
     def _pool_before_relu(self) -> None:
         """ReLU and max pooling commute, and this order leaves ReLU a quarter of the work."""
-        for pool in list(self._traced.graph.nodes):
-            relu: Any = pool.args[0] if pool.args else None
-            if self._kind(pool) in _MAX_POOL and self._kind(relu) in _RELU and len(relu.users) == 1:
+        for relu in list(self._traced.graph.nodes):
+            if self._kind(relu) in _RELU and (pool := self._follower(relu, _MAX_POOL)):
                 pool.replace_all_uses_with(relu)
                 pool.update_arg(0, relu.args[0])
                 relu.update_arg(0, pool)
                 pool.append(relu)
+                self._shapes[relu] = self._shapes[pool]
+
+    def _fuse(self, program: dict[fx.Node, tuple[Operation, list[Any]]]) -> set[fx.Node]:
+        """Make a block of every convolution or of none, since their layouts differ."""
+        from fedlib.cohort.fused import Block  # Numba is slow to import, and a GPU never needs it
+
+        chains = []
+        for conv in (node for node in program if self._kind(node) is nn.Conv2d):
+            norm = self._follower(conv, {nn.BatchNorm2d})
+            pool = self._follower(norm or conv, _MAX_POOL)
+            relu = self._follower(pool, _RELU)
+            if not (pool and relu and self._halves(pool)):
+                return set()
+            named = [(str(node.target), self._layer(node)) for node in (conv, norm) if node]
+            block = Block(*(part for pair in named for part in pair))
+            if not block.covers(self._shapes[conv]):
+                return set()
+            chains.append((block, conv, norm, pool, relu))
+        for block, conv, norm, pool, relu in chains:
+            program[relu] = block, program[conv][1]
+            for node in filter(None, (conv, norm, pool)):
+                del program[node]
+        return {relu for *_, relu in chains}
+
+    def _halves(self, pool: fx.Node) -> bool:
+        """Whether this max pooling is over 2 x 2 windows that neither overlap nor overhang."""
+        if pool.op == "call_module":
+            given = vars(self._layer(pool))
+        else:
+            names = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
+            given = dict(zip(names, pool.args[1:], strict=False)) | pool.kwargs
+        wanted = {"kernel_size": 2, "stride": 2, "padding": 0, "dilation": 1, "ceil_mode": False}
+        return all(given.get(name) in (None, n, (n, n), [n, n]) for name, n in wanted.items())
 
     def _translate(self, node: fx.Node) -> tuple[Operation, list[Any]]:
         """The stacked form of one node, and the nodes that it reads."""
@@ -132,6 +161,8 @@ class Stacked:
             return lambda on, x: x.relu()
         if kind in _POINTWISE or (kind in _POOLS and rank == 4):
             function = self._layer(node) if node.op == "call_module" else kind
+            if node in self._in_place:  # its input may be the batch, which a step can read again
+                return lambda on, x: function(x.clone(), *rest, **node.kwargs)
             return lambda on, x: function(x, *rest, **node.kwargs)
         if kind in _SOFTMAX and rank == 2 and dim in (1, -1):
             return lambda on, x: x.log_softmax(1)

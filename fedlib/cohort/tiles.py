@@ -1,0 +1,256 @@
+"""Tiles for Numba: a few rows of float32 lanes, held in the processor's vector registers.
+
+Tiles add, subtract and multiply, and scalars and single rows broadcast as they do in NumPy. An
+index is a tuple, and the lanes run along an array's last axis. Nothing here checks bounds.
+"""
+
+import operator
+import zlib
+from collections.abc import Callable
+from functools import cache
+from inspect import getsource
+from sys import modules
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import njit, types
+from numba.core import cgutils, typing
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+_INT = ir.IntType(32)
+
+
+@cache
+def host_lanes() -> int:
+    """How many floats fill a vector register. Narrower registers than 8 work in pairs."""
+    return 16 if binding.get_host_cpu_features().get("avx512f") else 8
+
+
+def kernel(define: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile the function that `define` returns, once for each set of constants, and keep it."""
+
+    @cache
+    def compiled(*constants: int) -> Any:
+        function = define(*constants)
+        # Numba's cache goes by name, misses edits to this file, and can confuse two variants of
+        # one name when processes save them at once. So each variant has a name of its own.
+        made_from = f"{binding.get_host_cpu_name()} {getsource(modules[__name__])}"
+        parts = (define.__name__, *constants, zlib.crc32(made_from.encode()))
+        function.__qualname__ = "_".join(map(str, parts))
+        try:
+            return njit(function, nogil=True, error_model="numpy", cache=True)
+        except RuntimeError:  # Numba found no folder that it can write to
+            return njit(function, nogil=True, error_model="numpy")
+
+    return compiled
+
+
+class Tile(types.Type):
+    def __init__(self, rows: int, lanes: int) -> None:
+        self.rows, self.lanes = rows, lanes
+        self.row = ir.VectorType(ir.FloatType(), lanes)
+        super().__init__(f"Tile{rows}x{lanes}")
+
+
+@register_model(Tile)
+class _TileModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, tile: Tile) -> None:
+        super().__init__(manager, tile, ir.ArrayType(tile.row, tile.rows))
+
+
+def _repeat(builder: Any, scalar: Any, lanes: int) -> Any:
+    first = builder.insert_element(ir.VectorType(scalar.type, lanes)(None), scalar, _INT(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INT, lanes)(None))
+
+
+def _broadcast(*kinds: Any) -> Tile | None:
+    tiles = [kind for kind in kinds if isinstance(kind, Tile)]
+    return max(tiles, key=lambda tile: tile.rows, default=None)
+
+
+def _by_row(operation: Callable[..., Any]) -> Callable[..., Any]:
+    """Code that applies `operation` to each row of its operands, broadcast."""
+
+    def code(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        tile = signature.return_type
+
+        def row(kind: Any, value: Any, r: int) -> Any:
+            if isinstance(kind, Tile):
+                return builder.extract_value(value, r if kind.rows > 1 else 0)
+            return _repeat(builder, context.cast(builder, value, kind, types.float32), tile.lanes)
+
+        operands = list(zip(signature.args, values, strict=True))
+        rows = [operation(builder, *(row(*x, r) for x in operands)) for r in range(tile.rows)]
+        return cgutils.pack_array(builder, rows)
+
+    return code
+
+
+def _define_operator(function: Callable[..., Any], instruction: str) -> None:
+    # "contract" fuses a product with a sum. Fuller fast maths would assume away NaN.
+    code = _by_row(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"]))
+    type_callable(function)(lambda context: lambda a, b: _broadcast(a, b))
+    for operands in ((Tile, Tile), (Tile, types.Number), (types.Number, Tile)):
+        lower_builtin(function, *operands)(code)
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.iadd, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+
+
+@intrinsic
+def inverse_root(_: Any, tile: Any) -> Any:
+    """1 / sqrt(tile)."""
+
+    def each(builder: Any, row: Any) -> Any:
+        kind, name = ir.FunctionType(row.type, [row.type]), f"llvm.sqrt.v{tile.lanes}f32"
+        root = builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [row])
+        return builder.fdiv(row.type([1.0] * tile.lanes), root)
+
+    return tile(tile), _by_row(each)
+
+
+@intrinsic
+def if_above(_: Any, a: Any, b: Any, yes: Any, no: Any) -> Any:
+    """`yes` where a > b or a is NaN, as in PyTorch's max pooling and ReLU, and elsewhere `no`."""
+
+    def choose(builder: Any, a: Any, b: Any, yes: Any, no: Any) -> Any:
+        above = builder.or_(builder.fcmp_ordered(">", a, b), builder.fcmp_unordered("uno", a, a))
+        return builder.select(above, yes, no)
+
+    return typing.signature(_broadcast(a, b, yes, no), a, b, yes, no), _by_row(choose)
+
+
+@intrinsic
+def if_equal(_: Any, a: Any, b: Any, yes: Any, no: Any) -> Any:
+    """`yes` where a == b, and elsewhere `no`."""
+
+    def choose(builder: Any, a: Any, b: Any, yes: Any, no: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("==", a, b), yes, no)
+
+    return typing.signature(_broadcast(a, b, yes, no), a, b, yes, no), _by_row(choose)
+
+
+@intrinsic(prefer_literal=True)
+def zeros(_: Any, rows: Any, lanes: Any) -> Any:
+    """A tile of zeros. Like every `lanes` here, its size must be a constant."""
+    tile = Tile(rows.literal_value, lanes.literal_value)
+    return tile(rows, lanes), lambda *_: ir.ArrayType(tile.row, tile.rows)(None)
+
+
+@intrinsic
+def rows_of(_: Any, tile: Any) -> Any:
+    """A tuple of the tile's rows."""
+
+    def code(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        rows = cgutils.unpack_tuple(builder, values[0])
+        return cgutils.pack_array(builder, [cgutils.pack_array(builder, [row]) for row in rows])
+
+    return types.UniTuple(Tile(1, tile.lanes), tile.rows)(tile), code
+
+
+def _integers(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
+    pairs = zip(cgutils.unpack_tuple(builder, values), kinds, strict=True)
+    return [context.cast(builder, value, kind, types.intp) for value, kind in pairs]
+
+
+def _addresses(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
+    """Where each row starts, given (array, index, offsets, ...)."""
+    array = context.make_array(signature.args[0])(context, builder, values[0])
+    index, offsets = (_integers(context, builder, signature.args[i], values[i]) for i in (1, 2))
+    start = cgutils.get_item_pointer(context, builder, signature.args[0], array, index)
+    return [builder.gep(start, [offset]) for offset in offsets]
+
+
+@intrinsic(prefer_literal=True)
+def load(_: Any, array: Any, index: Any, offsets: Any, lanes: Any) -> Any:
+    """A row of consecutive floats from each offset past `array[index]`."""
+    tile = Tile(len(offsets), lanes.literal_value)
+
+    def code(context: Any, builder: Any, *call: Any) -> Any:
+        starts = _addresses(context, builder, *call)
+        rows = [builder.load(builder.bitcast(at, tile.row.as_pointer()), align=4) for at in starts]
+        return cgutils.pack_array(builder, rows)
+
+    return tile(array, index, offsets, lanes), code
+
+
+@intrinsic(prefer_literal=True)
+def spread(_: Any, array: Any, index: Any, offsets: Any, lanes: Any) -> Any:
+    """A row for each offset past `array[index]`, filled with the one float that lies there."""
+    tile = Tile(len(offsets), lanes.literal_value)
+
+    def code(context: Any, builder: Any, *call: Any) -> Any:
+        starts = _addresses(context, builder, *call)
+        rows = [_repeat(builder, builder.load(at), tile.lanes) for at in starts]
+        return cgutils.pack_array(builder, rows)
+
+    return tile(array, index, offsets, lanes), code
+
+
+def _writing(add: bool) -> Callable[..., None]:
+    def code(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        rows = cgutils.unpack_tuple(builder, values[3])
+        for start, row in zip(_addresses(context, builder, signature, values), rows, strict=True):
+            at = builder.bitcast(start, row.type.as_pointer())
+            if add:
+                row = builder.fadd(builder.load(at, align=4), row, flags=["contract"])
+            builder.store(row, at, align=4)
+
+    return code
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, offsets: Any, tile: Any) -> Any:
+    """The reverse of `load`."""
+    return types.void(array, index, offsets, tile), _writing(add=False)
+
+
+@intrinsic
+def add_to(_: Any, array: Any, index: Any, offsets: Any, tile: Any) -> Any:
+    """As `store`, but adding. Rows are added in turn, so they may overlap."""
+    return types.void(array, index, offsets, tile), _writing(add=True)
+
+
+def _masked(action: str, context: Any, builder: Any, signature: Any, values: Any, row: Any) -> Any:
+    """LLVM's masked load or store at `array[index]`, of the lanes that lie within the last axis."""
+    kind, lanes = signature.args[0], row.type.count
+    array = context.make_array(kind)(context, builder, values[0])
+    index = _integers(context, builder, signature.args[1], values[1])
+    at = cgutils.get_item_pointer(context, builder, kind, array, index)
+    at = builder.bitcast(at, row.type.as_pointer())
+    left = builder.trunc(
+        builder.sub(builder.extract_value(array.shape, kind.ndim - 1), index[-1]), _INT
+    )
+    each = ir.VectorType(_INT, lanes)(list(range(lanes)))
+    mask = builder.icmp_signed("<", each, _repeat(builder, left, lanes))
+    operands = [at, _INT(4), mask, row] if action == "load" else [row, at, _INT(4), mask]
+    result = row.type if action == "load" else ir.VoidType()
+    function = ir.FunctionType(result, [operand.type for operand in operands])
+    name = f"llvm.masked.{action}.v{lanes}f32.p0"
+    return builder.call(cgutils.get_or_insert_function(builder.module, function, name), operands)
+
+
+@intrinsic(prefer_literal=True)
+def take(_: Any, array: Any, index: Any, lanes: Any) -> Any:
+    """One row from `array[index]`, with zeros where it passes the end of the last axis."""
+    tile = Tile(1, lanes.literal_value)
+
+    def code(context: Any, builder: Any, *call: Any) -> Any:
+        return cgutils.pack_array(
+            builder, [_masked("load", context, builder, *call, tile.row(None))]
+        )
+
+    return tile(array, index, lanes), code
+
+
+@intrinsic
+def put(_: Any, array: Any, index: Any, row: Any) -> Any:
+    """The reverse of `take`: it writes nothing past the end of the last axis."""
+
+    def code(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        _masked("store", context, builder, signature, values, builder.extract_value(values[2], 0))
+
+    return types.void(array, index, row), code
