@@ -19,6 +19,7 @@ from fedlib.cohort.layers import Pass
 # Beyond these, oneDNN's blocking of the weights and the image wins.
 _MOST_WEIGHTS = 2**16
 _MOST_PIXELS = 2**18
+_REMEDY = "Pass float32 samples of the shape that the network was made for."
 _TALLEST = 7  # a patch's lines each take a register
 
 
@@ -92,8 +93,7 @@ class _Call:
         ):
             raise ValueError(
                 f"A block with weights {tuple(weight.shape)} cannot take {x.dtype} samples "
-                f"{tuple(x.shape)} with counts {counts.tolist()}. Pass float32 samples of the "
-                "shape that the network was made for."
+                f"{tuple(x.shape)} with counts {counts.tolist()}. {_REMEDY}"
             )
         self.counts, self.weight = counts, weight.detach()
         self.x = _array(x.permute(0, 1, 3, 4, 2).flatten(3))
@@ -189,6 +189,40 @@ class _Normalised(torch.autograd.Function):
         run(call.at, call.counts, saved, dy, (dx.numpy(), dw.numpy()))
         dw = call.as_weight(dw.permute(0, 1, 4, 3, 2).flatten(1, 2))
         return call.as_input(dx), dw, dgamma, dbeta, None, None, None
+
+
+def linear(name: str, on: Pass, x: Tensor) -> Tensor:
+    """Each client's linear layer. On some CPUs, BLAS takes three times as long at these sizes."""
+    out = _Product.apply(on.tensors[f"{name}.weight"], x)
+    bias = on.tensors.get(f"{name}.bias")
+    return out if bias is None else out + bias[..., None]
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, x: Tensor) -> Tensor:
+        ctx.save_for_backward(weight, x)
+        return _product(weight, x)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        (weight, x), (with_dw, with_dx) = ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            _product(dout, x.mT) if with_dw else None,
+            _product(weight.mT, dout) if with_dx else None,
+        )
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    if (len(a), a.shape[2]) != b.shape[:2] or not a.dtype == b.dtype == torch.float32:
+        raise ValueError(
+            f"A linear layer with weights {tuple(a.shape)} cannot take features {tuple(b.shape)}. "
+            + _REMEDY
+        )
+    c = a.new_empty(*a.shape[:2], b.shape[2])
+    kernels.product(2 * tiles.host_lanes())(a.detach().numpy(), _array(b), c.numpy())
+    return c
 
 
 @cache

@@ -50,6 +50,14 @@ class Geometry(NamedTuple):
 
 
 @_inline
+def _scratch(size: int) -> Array:
+    """Zeros that start on a cache line. A load across two lines costs double."""
+    floats = np.zeros(size + 16, np.float32)
+    start = -np.int64(floats.ctypes.data // 4) % 16
+    return floats[start : start + size]
+
+
+@_inline
 def _place(x: Array, g: int, b: int, at: Geometry, image: Array) -> None:
     for y in range(x.shape[2]):
         for i in range(0, x.shape[3], 8):
@@ -100,7 +108,7 @@ def forward(lanes: int) -> Any:
         at: Geometry, counts: Array, x: Array, by_tap: Array, bias: Array, results: tuple
     ) -> None:
         out, winners = results
-        image = np.zeros(at.size, np.float32)
+        image = _scratch(at.size)
         for g, count in enumerate(counts):
             for b in range(count):
                 _place(x, g, b, at, image)
@@ -124,7 +132,7 @@ def backward(lanes: int, height: int, with_dx: bool) -> Any:
     def run(at: Geometry, counts: Array, saved: tuple, dout: Array, results: tuple) -> None:
         x, by_line, winners = saved
         dx, dw, dbias = results
-        image, dimage = np.zeros(at.size, np.float32), np.zeros(at.size, np.float32)
+        image, dimage = _scratch(at.size), _scratch(at.size)
         patches, slopes = np.empty(len(at.corners), np.int64), np.empty(len(at.corners), np.float32)
         for g, count in enumerate(counts):
             for b in range(count):
@@ -168,7 +176,7 @@ def forward_with_norm(lanes: int) -> Any:
     ) -> None:
         gamma, beta, eps = norm
         out, winners, z, mean, variance = results
-        image = np.zeros(at.size, np.float32)
+        image = _scratch(at.size)
         for g, count in enumerate(counts):
             share = 1 / (count * len(at.corners) * 4)
             for k, c in enumerate(range(0, out.shape[3], lanes)):
@@ -239,9 +247,9 @@ def backward_with_norm(lanes: int, height: int, with_dx: bool) -> Any:
     def run(at: Geometry, counts: Array, saved: tuple, dout: Array, results: tuple) -> None:
         x, by_line, winners, z, scales, slopes, offsets = saved
         dx, dw = results
-        image, dimage = np.zeros(at.size, np.float32), np.zeros(at.size, np.float32)
+        image, dimage = _scratch(at.size), _scratch(at.size)
         patches = np.array([corner + offset for corner in at.corners for offset in at.window])
-        dz = np.empty((len(patches), lanes), np.float32)
+        dz = _scratch(len(patches) * lanes).reshape(-1, lanes)
         for g, count in enumerate(counts):
             for b in range(count):
                 _place(x, g, b, at, image)
@@ -272,5 +280,27 @@ def backward_with_norm(lanes: int, height: int, with_dx: bool) -> Any:
                     _collect(dimage, at, dx, g, b)
             if with_dx:
                 dx[g, count:] = 0
+
+    return run
+
+
+@kernel
+def product(lanes: int) -> Any:
+    """Each client's c = a @ b, where `a` may have any strides."""
+
+    def run(a: Array, b: Array, c: Array) -> None:
+        clients, height, inner = a.shape
+        step = a.strides[1] // a.itemsize
+        for g in range(clients):
+            for top in range(0, height, 6):
+                last = min(5, height - 1 - top)  # a short tile repeats its last row
+                six = (0, min(1, last), min(2, last), min(3, last), min(4, last), last)
+                rows = (0, six[1] * step, six[2] * step, six[3] * step, six[4] * step, last * step)
+                for j in range(0, c.shape[2], lanes):
+                    total = zeros(6, lanes)
+                    for i in range(inner):
+                        total += spread(a, (g, top, i), rows, lanes) * take(b, (g, i, j), lanes)
+                    for r, row in enumerate(rows_of(total)):
+                        put(c, (g, top + six[r], j), row)
 
     return run

@@ -38,6 +38,7 @@ class Network(Layout):
 
     Attributes:
         stacked: Whether cohorts run as one network.
+        fused: Whether its convolutions run in our own CPU kernels.
         why_not_stacked: The reason if they do not.
         signature: Equal for networks whose clients can share a cohort.
         head: The name of the last linear layer that runs, or failing that the last layer.
@@ -60,6 +61,10 @@ class Network(Layout):
     @property
     def stacked(self) -> bool:
         return self._stacked is not None
+
+    @property
+    def fused(self) -> bool:
+        return self._stacked is not None and self._stacked.fused
 
     def _inspect(self, probe: Tensor) -> None:
         """Run the module once, to find its head and how much memory a sample takes."""
@@ -172,4 +177,6 @@ def cohort_size(net: Network, batch_size: int) -> int:
     if net.device.type == "cuda":
         floats = torch.cuda.get_device_properties(net.device).total_memory // 4
         return max(1, min(1024, floats // 3 // (3 * activations + 8 * net.size)))
+    if net.fused:  # most of its activations are never written
+        activations //= 4
     return max(1, min(64, _CPU_ACTIVATIONS // activations, _CPU_WEIGHTS // net.size))

@@ -30,6 +30,7 @@ _POINTWISE = {
 }
 _SOFTMAX = {nn.LogSoftmax, F.log_softmax, torch.log_softmax, "log_softmax"}
 _RESHAPE = {nn.Flatten, torch.flatten, torch.reshape, "flatten", "view", "reshape"}
+_SMALL = 12_000  # weights; below this, calling our own matrix product costs more than it saves
 
 
 class Stacked:
@@ -97,7 +98,7 @@ class Stacked:
 
     def _fuse(self, program: dict[fx.Node, tuple[Operation, list[Any]]]) -> set[fx.Node]:
         """Make a block of every convolution or of none, since their layouts differ."""
-        from fedlib.cohort.fused import Block  # Numba is slow to import, and a GPU never needs it
+        from fedlib.cohort.fused import Block, linear  # Numba is slow to import
 
         chains = []
         for conv in (node for node in program if self._kind(node) is nn.Conv2d):
@@ -106,8 +107,9 @@ class Stacked:
             relu = self._follower(pool, _RELU)
             if not (pool and relu and self._halves(pool)):
                 return set()
-            named = [(str(node.target), self._layer(node)) for node in (conv, norm) if node]
-            block = Block(*(part for pair in named for part in pair))
+            block = Block(str(conv.target), self._layer(conv))
+            if norm:
+                block = Block(block.name, block.conv, str(norm.target), self._layer(norm))
             if not block.covers(self._shapes[conv]):
                 return set()
             chains.append((block, conv, norm, pool, relu))
@@ -115,6 +117,13 @@ class Stacked:
             program[relu] = block, program[conv][1]
             for node in filter(None, (conv, norm, pool)):
                 del program[node]
+        for node, (_, inputs) in program.items():
+            if (
+                chains
+                and self._kind(node) is nn.Linear
+                and self._layer(node).weight.numel() > _SMALL
+            ):
+                program[node] = partial(linear, str(node.target)), inputs
         return {relu for *_, relu in chains}
 
     def _halves(self, pool: fx.Node) -> bool:

@@ -13,10 +13,11 @@ from sys import modules
 from typing import Any
 
 from llvmlite import binding, ir
-from numba import njit, types
+from numba import extending, njit, types
 from numba.core import cgutils, typing
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
+intrinsic: Any = extending.intrinsic  # its callers omit the first argument, which mypy cannot see
 _INT = ir.IntType(32)
 
 

@@ -109,7 +109,7 @@ NETWORKS = [
 def test_the_small_networks_are_fused_and_train_as_the_plain_loop_does(name, shape):
     net, rows, pool = federation(name, shape)
     plain, _, _ = federation(name, shape, stack=False)
-    assert net._stacked.fused
+    assert net.fused
     trained = train(net, rows, pool)
     torch.testing.assert_close(trained, train(plain, rows, pool), atol=2e-4, rtol=0)
     close(cohort.predict(net, trained, pool.x), cohort.predict(plain, trained, pool.x))
@@ -154,4 +154,4 @@ def test_what_the_kernel_does_not_cover_is_stacked_without_it(conv, pool):
     x = torch.ones(2, 2, 9, 9)
     body = nn.Sequential(nn.Conv2d(2, 4, 3, **conv), nn.ReLU(), nn.MaxPool2d(2, **pool))
     module = nn.Sequential(body, nn.Flatten(), nn.Linear(body(x)[0].numel(), 3))
-    assert not cohort.Network(module, x)._stacked.fused
+    assert not cohort.Network(module, x).fused
