@@ -7,6 +7,9 @@ from importlib.util import find_spec
 
 import torch
 
+TESTS = ("tests/cohort", "tests/personal", "tests/test_devices.py")
+FALLBACK = "error::fedlib.cohort.network.UnstackedWarning"
+
 
 def main() -> None:
     if not torch.cuda.is_available():
@@ -14,7 +17,7 @@ def main() -> None:
     print(torch.cuda.get_device_name(), flush=True)
     with tempfile.TemporaryDirectory() as out:
         steps = [
-            ["pytest", "-q", "-m", "cuda", "tests/cohort", "tests/test_devices.py"],
+            ["pytest", "-q", "-m", "cuda", "-W", FALLBACK, *TESTS],
             ["benchmarks", "training", "server"],
         ]
         if find_spec("papermill") and find_spec("ipykernel"):

@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Callable
 from multiprocessing import get_context
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,64 +17,109 @@ import torch.nn.functional as F
 from fedlib.cohort import Network, Pool, default_device, sgd, train
 from fedlib.data import Split
 from fedlib.models import build, label
+from fedlib.own import personalize
 from fedlib.personal import Federation, make_method, run_rounds
-from fedlib.runs.machine import keep_freed_memory
 from fedlib.seeds import stream
 
 BATCH = 32
 LARGE = ("vgg5", "resnet18", "resnet50", "densenet121", "dla")
-Work = tuple[str, str, tuple[int, ...]]  # "round" or "market", the model, the clients' sizes
+REPEATS = 9
+
+
+class Work(NamedTuple):
+    kind: str  # "round", "market" or "personalize"
+    model: str
+    sizes: tuple[int, ...]  # each client's
+    epochs: int = 1
+    channels: int = 1
+
+    @property
+    def samples(self) -> int:
+        return sum(self.sizes) * self.epochs
 
 
 def measure() -> list[dict[str, Any]]:
-    gpu = default_device().type == "cuda"
+    cores = os.cpu_count() or 1
     unequal = 40 + 6_000 * stream(0).dirichlet(np.full(100, 0.4))  # as iid-dq deals them
-    one_round = ("round", "cnn", (640,) * 10)
-    market = ("market", "cnn", tuple(unequal.astype(int).tolist()))
-    rows = [
-        *compare("A pFedLA round of 10 clients", one_round, 20 if gpu else 3.5, workers=not gpu),
-        *compare("A market of 100 unequal clients", market, 20 if gpu else 2.5, workers=not gpu),
-    ]
+    sizes = tuple(unequal.astype(int).tolist())
+    one_round, market = Work("round", "cnn", (640,) * 10), Work("market", "cnn", sizes)
+    if default_device().type == "cuda":
+        rows = [
+            compare("A pFedLA round of 10 clients", one_round, 20, [cores]),
+            compare("A market of 100 unequal clients", market, 20, [cores]),
+        ]
+        large = (400, 310, 220, 130) * 2
+    else:
+        command = Work("personalize", "cnn", (640,) * 10, epochs=10)
+        short = Work("round", "cnn", (70,) * 10, epochs=10)
+        rows = [
+            compare("A pFedLA round of 10 clients, on one core", one_round, 4, [1]),
+            run_per_core("The same, a run per core", one_round, 5, cores),
+            compare(f"One personalize on {cores} cores", command, 3.5, sorted({1, cores})),
+            compare("A round of 70 images a client, on one core", short, None, [1]),
+            compare("A market of 100 unequal clients, on one core", market, None, [1]),
+        ]
+        for name, channels in (("cnn", 3), ("lenet", 1), ("vgg-small", 1)):
+            work = Work("market", name, (320,) * 10, channels=channels)
+            rows.append(compare(f"{label(name)} with BatchNorm, on one core", work, None, [1]))
+        large = (40, 24)
     for name in LARGE:
-        sizes = (400, 310, 220, 130) * 2 if gpu else (40, 24)
-        rows += compare(f"A market of {label(name)}", ("market", name, sizes), 1)
+        work = Work("market", name, large, channels=1 if name == "vgg5" else 3)
+        rows.append(compare(f"A market of {label(name)}", work, 1, [cores], repeats=4))
     return rows
 
 
 def compare(
-    title: str, work: Work, target: float, workers: bool = False, repeats: int = 4
-) -> list[dict[str, Any]]:
-    """One run on all cores and, with `workers`, one single-threaded run per core, as jobs run."""
-    cores = os.cpu_count() or 1
-    threads = [cores] if work[1] in LARGE or not workers else sorted({1, cores})
-    sides = {side: prepare(side, work) for side in ("plain", "ours")}
-    speeds: dict[str, float] = dict.fromkeys(sides, 0.0)
-    for count in threads:
-        torch.set_num_threads(count)
-        for _ in range(repeats):  # in turns, so that a slow moment costs both sides alike
-            for side, run in sides.items():
-                speeds[side] = max(speeds[side], sum(work[2]) / seconds(run))
-    row = {
+    title: str, work: Work, target: float | None, threads: list[int], repeats: int = REPEATS
+) -> dict[str, Any]:
+    """The loop at the best of these thread counts, against ours at the last of them."""
+    plain, ours = prepare("plain", work), prepare("ours", work)
+    turns = [*((plain, count) for count in threads), (ours, threads[-1])]
+    # In turns, so that a slow moment costs both sides alike. The first pass warms up.
+    times = [[seconds(*turn) for turn in turns] for _ in range(1 + repeats)]
+    *loops, speed = work.samples / np.median(times[1:], axis=0)
+    return row(title, max(loops), speed, target)
+
+
+def run_per_core(title: str, work: Work, target: float, cores: int) -> dict[str, Any]:
+    """Single-threaded runs side by side, as jobs run, against one loop at its best thread count."""
+    plain, context = prepare("plain", work), get_context("spawn")
+    with context.Manager() as manager, context.Pool(cores) as pool:
+        barrier, times = manager.Barrier(cores + 1), []
+        runs = pool.starmap_async(_in_step, [(work, barrier)] * cores, chunksize=1)
+        for _ in range(1 + REPEATS):
+            together = seconds(lambda: [barrier.wait(600) for _ in ("start", "end")], 1)
+            times.append([seconds(plain, 1), seconds(plain, cores), together / cores])
+        runs.get()
+    *loops, speed = work.samples / np.median(times[1:], axis=0)
+    return row(title, max(loops), speed, target)
+
+
+def _in_step(work: Work, barrier: Any) -> None:
+    torch.set_num_threads(1)
+    run = prepare("ours", work)
+    for _ in range(1 + REPEATS):
+        barrier.wait()
+        run()
+        barrier.wait()
+
+
+def row(title: str, plain: float, ours: float, target: float | None) -> dict[str, Any]:
+    return {
         "work": title,
-        "baseline": "a plain loop over clients, at its best thread count",
-        "baseline_value": speeds["plain"],
-        "ours_value": speeds["ours"],
+        "baseline": "a plain loop over clients",
+        "baseline_value": plain,
+        "ours_value": ours,
         "unit": "samples/s",
-        "ratio": speeds["ours"] / speeds["plain"],
+        "ratio": ours / plain,
         "target": target,
-        "note": "one run",
     }
-    if not workers:
-        return [row]
-    plain, ours = (side_by_side(side, work, cores, repeats) for side in sides)
-    note = f"{cores} runs at once; {cores} plain loops at once do {plain:.0f}"
-    return [row, row | {"ours_value": ours, "ratio": ours / speeds["plain"], "note": note}]
 
 
 def prepare(side: str, work: Work) -> Callable[[], object]:
-    """One epoch for every client. The pixels are noise, which costs the same as images."""
-    kind, name, sizes = work
-    shape, device = (1, 28, 28) if name in ("cnn", "vgg5") else (3, 32, 32), default_device()
+    """Every client's training. The pixels are noise."""
+    kind, name, sizes, epochs, channels = work
+    shape, device = (1, 28, 28) if channels == 1 else (3, 32, 32), default_device()
     x = torch.from_numpy(stream(0).standard_normal((sum(sizes), *shape), np.float32)).to(device)
     y = torch.from_numpy(stream(1).integers(10, size=len(x))).to(device)
     shards = np.split(np.arange(len(x)), np.cumsum(sizes)[:-1])
@@ -88,17 +133,30 @@ def prepare(side: str, work: Work) -> Callable[[], object]:
             for shard in shards:
                 module.load_state_dict(initial)
                 optimizer = torch.optim.SGD(module.parameters(), 0.005, momentum, 0, decay)
-                for batch in torch.from_numpy(stream(0).permutation(shard)).to(device).split(BATCH):
-                    optimizer.zero_grad()
-                    F.cross_entropy(module(x[batch]), y[batch]).backward()
-                    optimizer.step()
+                for epoch in range(epochs):
+                    order = torch.from_numpy(stream(epoch).permutation(shard)).to(device)
+                    for batch in order.split(BATCH):
+                        optimizer.zero_grad()
+                        F.cross_entropy(module(x[batch]), y[batch]).backward()
+                        optimizer.step()
 
         return loop
 
+    if kind == "personalize":  # the whole call, with its checks, server steps and testing
+        owner = np.repeat(np.arange(len(sizes)), sizes)
+        arrays = {"x": x.numpy(), "y": y.numpy(), "client": owner}
+        data = {f"{key}_train": array for key, array in arrays.items()}
+        data |= {f"{key}_test": array[::5] for key, array in arrays.items()}
+        return lambda: personalize(data, rounds=epochs // 2, epochs=2)
+
     net, pool = Network(module, x), Pool(x, y)
+    if not net.stacked:
+        raise SystemExit(f"{label(name)} fell back to the plain loop: {net.why_not_stacked}.")
     if kind == "round":  # with the server's step, which the plain loop is spared
         clients = [Split(shard, shard[:0], shard[:0]) for shard in shards]
-        federation = Federation(net, net.flatten(module), pool, clients, batch_size=BATCH)
+        federation = Federation(
+            net, net.flatten(module), pool, clients, epochs=epochs, batch_size=BATCH
+        )
         rounds = run_rounds(make_method("pfedla", lr=0.005), federation, 10**6)
         return lambda: next(rounds)
     models, step = net.flatten(module).expand(len(sizes), -1), sgd(0.005, momentum, decay)
@@ -106,28 +164,10 @@ def prepare(side: str, work: Work) -> Callable[[], object]:
     return lambda: train(net, models, pool, shards, rngs, step, batch_size=BATCH)
 
 
-def seconds(run: Callable[[], object]) -> float:
+def seconds(run: Callable[[], object], threads: int) -> float:
+    torch.set_num_threads(threads)
     began = time.perf_counter()
     run()
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter() - began
-
-
-def side_by_side(side: str, work: Work, processes: int, repeats: int) -> float:
-    """The samples per second of several processes together, in their best common repeat."""
-    context = get_context("spawn")
-    with context.Manager() as manager, context.Pool(processes) as pool:
-        barrier = manager.Barrier(processes)
-        times = pool.starmap(_in_step, [(side, work, barrier, repeats)] * processes, chunksize=1)
-    return processes * sum(work[2]) / np.max(times, axis=0).min()
-
-
-def _in_step(side: str, work: Work, barrier: Any, repeats: int) -> list[float]:
-    keep_freed_memory()
-    torch.set_num_threads(1)
-    run, times = prepare(side, work), []
-    for _ in range(repeats):
-        barrier.wait()
-        times.append(seconds(run))
-    return times

@@ -22,6 +22,10 @@ _CPU_ACTIVATIONS = 6_000_000  # floats a step; beyond this the caches miss
 _CPU_WEIGHTS = 4_000_000
 
 
+class UnstackedWarning(UserWarning):
+    """A module has no stacked form, so its clients run one by one."""
+
+
 class Question(NamedTuple):
     """What a gradient is asked of: weights, buffers to update, a batch and the dropout streams."""
 
@@ -39,6 +43,7 @@ class Network(Layout):
     Attributes:
         stacked: Whether cohorts run as one network.
         fused: Whether its convolutions run in our own CPU kernels.
+        threaded: Whether threads may each take some of a cohort's clients.
         why_not_stacked: The reason if they do not.
         signature: Equal for networks whose clients can share a cohort.
         head: The name of the last linear layer that runs, or failing that the last layer.
@@ -53,10 +58,11 @@ class Network(Layout):
         self.signature = f"{self.template!r} {self.trainable} {probe.shape} {self.dtype}"
         self._stacked: Stacked | None = None
         self.why_not_stacked = self._stack(probe) if stack else "it was not asked to be"
+        self.threaded = self.fused
         if stack and not self.stacked:
             name = type(module).__name__
             message = f"{name} runs one client at a time, which is slower: {self.why_not_stacked}."
-            warnings.warn(message, stacklevel=2)
+            warnings.warn(message, UnstackedWarning, stacklevel=2)
 
     @property
     def stacked(self) -> bool:

@@ -74,6 +74,7 @@ def _run(runner: _Runner, back: threading.Semaphore) -> None:
 
         shared = copy.copy(net)
         shared.gradient = gradient  # type: ignore[method-assign]
+        shared.threaded = False  # a run waits for one answer at a time
         return shared if net.stacked else net
 
     try:

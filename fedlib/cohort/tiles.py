@@ -239,10 +239,9 @@ def take(_: Any, array: Any, index: Any, lanes: Any) -> Any:
     """One row from `array[index]`, with zeros where it passes the end of the last axis."""
     tile = Tile(1, lanes.literal_value)
 
-    def code(context: Any, builder: Any, *call: Any) -> Any:
-        return cgutils.pack_array(
-            builder, [_masked("load", context, builder, *call, tile.row(None))]
-        )
+    def code(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        row = _masked("load", context, builder, signature, values, tile.row(None))
+        return cgutils.pack_array(builder, [row])
 
     return tile(array, index, lanes), code
 

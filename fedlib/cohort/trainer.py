@@ -1,13 +1,16 @@
 """Local training, for many clients at once. Each ends as if it had trained alone."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedlib.cohort import threads
 from fedlib.cohort.batches import Batch, Pool, cohorts, cut, in_step
+from fedlib.cohort.devices import torch_threads
 from fedlib.cohort.network import Network, Question, cohort_size
 from fedlib.cohort.steps import Step, Update
 from fedlib.errors import InputError
@@ -150,6 +153,7 @@ class _Cohort:
         buffers = self.net.views(rows, self.net.buffers)
         self.buffers = {key: buffer.contiguous().clone() for key, buffer in buffers.items()}
         self.state = {name: rows[self.index] for name, rows in training.result.state.items()}
+        self.threads = torch.get_num_threads() if self.net.threaded else 1
         self.slots: dict[str, Tensor] = {}
         self.loss = self.w.new_zeros(len(members))
         device = self.net.device if self.net.device.type == "cuda" else "cpu"
@@ -161,8 +165,9 @@ class _Cohort:
         width = min(training.batch_size, len(training.shards[self.members[0]]))
         plans = [training.plan(client, width) for client in self.members]
         self.loss.zero_()
-        for batches in in_step(training.pool, plans):
-            self._update(batches, epoch)
+        with torch_threads(1) if self.threads > 1 else nullcontext():
+            for batches in in_step(training.pool, plans):
+                self._update(batches, epoch)
         updates = [len(plan) for plan in plans]
         self.loss /= torch.tensor(updates, device=self.net.device).clamp(min=1)
         training.result.updates[self.members] += updates
@@ -176,7 +181,7 @@ class _Cohort:
         def grad(w: Tensor | None = None, batch: int = 0) -> Tensor:
             at = self.w[:active] if w is None else w
             question = Question(at, buffers, batches[batch], self.generators[:active])
-            loss, gradient = self.net.gradient(question)
+            loss, gradient = threads.gradient(self.net, question, self.threads)
             losses.append(loss)
             return gradient
 

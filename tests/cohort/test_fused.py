@@ -11,7 +11,8 @@ from torch import nn
 
 from fedlib import cohort, models
 from fedlib.cohort.batches import Batch
-from fedlib.cohort.fused import Block
+from fedlib.cohort.devices import torch_threads
+from fedlib.cohort.fused import Block, linear
 from fedlib.cohort.layers import Pass
 from fedlib.seeds import drawing_from, stream
 
@@ -155,3 +156,30 @@ def test_what_the_kernel_does_not_cover_is_stacked_without_it(conv, pool):
     body = nn.Sequential(nn.Conv2d(2, 4, 3, **conv), nn.ReLU(), nn.MaxPool2d(2, **pool))
     module = nn.Sequential(body, nn.Flatten(), nn.Linear(body(x)[0].numel(), 3))
     assert not cohort.Network(module, x).fused
+
+
+@pytest.mark.parametrize("lanes", [8, 16])
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(st.integers(1, 3), st.integers(1, 20), st.integers(1, 70), st.integers(1, 70))
+def test_our_linear_layer_is_a_batched_product(lanes, clients, outputs, inputs, batch):
+    with drawing_from(torch.Generator().manual_seed(0)):
+        weight = torch.randn(clients, outputs, inputs, requires_grad=True)
+        x = torch.randn(clients, batch, inputs, requires_grad=True)
+        dout = torch.randn(clients, outputs, batch)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fedlib.cohort.tiles.host_lanes", lambda: lanes)
+        ours, theirs = (
+            (out, *torch.autograd.grad(out, [weight, x], dout))
+            for out in (linear("fc", Pass({"fc.weight": weight}, clients), x.mT), weight @ x.mT)
+        )
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "shape"), [NETWORKS[0], NETWORKS[3]])
+def test_threads_change_only_rounding(name, shape, monkeypatch):
+    monkeypatch.setattr("fedlib.cohort.threads._FEWEST", 1)
+    with torch_threads(1):
+        alone = train(*federation(name, shape))
+    with torch_threads(2):
+        torch.testing.assert_close(train(*federation(name, shape)), alone, atol=1e-4, rtol=0)
+        assert torch.get_num_threads() == 2

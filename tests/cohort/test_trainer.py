@@ -109,7 +109,8 @@ def test_any_sizes_end_as_if_trained_alone(sizes, batch_size):
 
 
 def test_a_module_that_cannot_be_stacked_is_looped_over():
-    assert not assert_matches_training_alone(Unusual, [9, 14, 4], 4).stacked
+    with pytest.warns(UserWarning, match="Unusual runs one client at a time.*ties weights"):
+        assert not assert_matches_training_alone(Unusual, [9, 14, 4], 4).stacked
 
 
 def test_129_and_5_samples_train_at_batch_128_with_batch_norm():
@@ -216,7 +217,8 @@ def test_average_weighs_statistics_and_keeps_counters_whole():
 
 def test_training_leaves_the_global_stream_alone():
     before = torch.get_rng_state()
-    assert_matches_training_alone(Unusual, [6], 4)
+    assert_matches_training_alone(Unusual, [6], 4, stack=False)
+    assert_matches_training_alone(Everything, [6], 4)
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -255,6 +257,7 @@ def test_cuda_agrees_with_the_cpu(stack):
     net, modules, models, pool, shards = world(without_dropout, [5, 17, 30])
     moved = Pool(pool.x.cuda(), pool.y.cuda())
     on_gpu = Network(modules[0], moved.x, stack=stack)
+    assert on_gpu.stacked == stack, on_gpu.why_not_stacked
     cpu, gpu = (
         cohort.train(*where, shards, rngs(range(3)), sgd(0.05, 0.9), epochs=2, batch_size=8).models
         for where in ((net, models, pool), (on_gpu, models.cuda(), moved))
