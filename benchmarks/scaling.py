@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from fedlib.experiments.federations import FederationCase, PersonalJob
+from fedlib.experiments.markets import MarketJob
 from fedlib.personal import make_method
 from fedlib.runs.compute import compute
-from fedlib.runs.jobs.market import MarketJob
-from fedlib.runs.jobs.personal import Case, PersonalJob
 from fedlib.seeds import stream
 
 
@@ -26,7 +26,7 @@ def measure() -> list[dict[str, Any]]:
         market = MarketJob(
             data, 0, "homo", 100, samples=100, epochs=1, batch_size=32, lr=0.01, test_images=100
         )
-        case = Case(data, "split1", 100, 0.1, "cnn", 5, 1, 32, seed=0, samples=100)
+        case = FederationCase(data, "split1", 100, 0.1, "cnn", 5, 1, 32, seed=0, samples=100)
         personal = PersonalJob(case, make_method("pfedla"))
         families = {
             "A market of 100 LeNets": (market, lambda **more: replace(market, **more), "m"),

@@ -3,12 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from fedlib import aliases
 from fedlib.errors import InputError
 
 if TYPE_CHECKING:
     from fedlib.own import personalize, select
 
 __all__ = ["InputError", "personalize", "select"]
+
+aliases.install()
 
 
 def __getattr__(name: str) -> Any:

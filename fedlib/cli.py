@@ -8,8 +8,8 @@ from pathlib import Path
 import click
 
 from fedlib.errors import InputError, RunFailed, plain_warnings
+from fedlib.experiments.tuning import tune
 from fedlib.own.commands import personalize, select
-from fedlib.runs.tuning import tune
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 scheduler_option = click.option(
@@ -50,9 +50,11 @@ def reproduce(
     _configure_kernels(scheduler)
     from fedlib.runs import copies, estimate
     from fedlib.runs import reproduce as reproduction
-    from fedlib.runs.parameters import meant
+    from fedlib.runs.parameters import parse_value
 
-    parameters = {"profile": profile, "dataset": dataset} | {k: meant(k, v) for k, v in changes}
+    parameters = {"profile": profile, "dataset": dataset} | {
+        k: parse_value(k, v) for k, v in changes
+    }
     asked = parameters.pop("out", None) or out
     tasks, default = reproduction.prepare(only.replace(",", " ").split(), parameters)
     if dry_run:
@@ -77,8 +79,8 @@ def sweep(notebook: str, grid: Path, out: Path | None, scheduler: str | None) ->
     """Run NOTEBOOK at every point of a YAML GRID, and gather one CSV."""
     _configure_kernels(scheduler)
     from fedlib.runs import sweep as sweeping
+    from fedlib.runs.folders import default_out
     from fedlib.runs.notebook import find
-    from fedlib.runs.places import default_out
 
     chosen = find(notebook)
     folder = out or default_out(f"sweep-{chosen.name}-{grid.stem}", {})

@@ -3,15 +3,20 @@
 import hashlib
 import os
 import re
+import tempfile
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fedlib.errors import InputError
+
 if TYPE_CHECKING:
     import pandas as pd
 
+IMPORTED_AT = time.time()  # a user's file saved since then may differ from the code that runs
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
@@ -20,6 +25,20 @@ def cache_root() -> Path:
     if moved := os.environ.get("FEDLIB_CACHE"):
         return Path(moved).expanduser().resolve()
     return user_cache()
+
+
+def writable_cache() -> Path:
+    """`cache_root`, after checking that files can be made in it."""
+    root = cache_root()
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=root).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to the cache, {root}: {error.strerror}. Set FEDLIB_CACHE to a folder "
+            "that you can write to."
+        ) from error
+    return root
 
 
 def user_cache() -> Path:

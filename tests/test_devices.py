@@ -13,13 +13,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from fedlib.cohort.devices import deterministic
+from fedlib.experiments.distillation import DenseJob
+from fedlib.experiments.federations import FederationCase, PersonalJob
+from fedlib.experiments.markets import MarketJob
+from fedlib.experiments.privacy import AuditJob, WatermarkJob
 from fedlib.oneshot.dense import Recipe
 from fedlib.personal import METHODS, make_method
 from fedlib.runs.job import Workspace
-from fedlib.runs.jobs.dense import DenseJob
-from fedlib.runs.jobs.market import MarketJob
-from fedlib.runs.jobs.personal import Case, PersonalJob
-from fedlib.runs.jobs.privacy import AuditJob, WatermarkJob
 
 PRETEND = torch.device("mps")  # only a name: nothing ever reaches that backend
 
@@ -127,7 +127,7 @@ def test_a_market(on_both):
 
 @pytest.mark.parametrize("name", METHODS)
 def test_a_personalized_method(on_both, name):
-    case = Case("digits", "split1", 6, 0.5, "lenet", 2, 1, 16, seed=0, samples=50)
+    case = FederationCase("digits", "split1", 6, 0.5, "lenet", 2, 1, 16, seed=0, samples=50)
     settings = {"inner_steps": 2, "width": 8} if name == "pfedhn" else {}
     cpu, other = on_both(PersonalJob(case, make_method(name, **settings)))
     np.testing.assert_allclose(other.correct, cpu.correct, atol=1)

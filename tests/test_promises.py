@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from fedlib.cli import cli
+from fedlib.experiments.run import Run
 from fedlib.runs import manifest
-from fedlib.runs.handle import Run
 from fedlib.runs.notebook import all_notebooks
 
 ROOT = Path(__file__).parents[1]

@@ -8,7 +8,7 @@ import click
 
 from fedlib.errors import InputError
 from fedlib.files import csv_text
-from fedlib.runs.parameters import meant
+from fedlib.runs.parameters import parse_value
 
 _EXPLAINED = 20
 
@@ -88,5 +88,5 @@ def _settings(pairs: Sequence[tuple[str, str]], *taken: str) -> dict[str, Any]:
     for name, text in pairs:
         if (key := name.replace("-", "_")) in taken:
             raise InputError(f"{name} is not a setting of the method. See --help for its option.")
-        settings[key] = meant(key, text)
+        settings[key] = parse_value(key, text)
     return settings

@@ -1,4 +1,4 @@
-# The published settings, which are also the defaults in runs/settings. Needs a GPU.
+# The published settings, which are also the sections' defaults. Needs a GPU.
 format: 1
 dataset: fashion-mnist
 seeds: [0, 1, 2]

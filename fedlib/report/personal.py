@@ -15,7 +15,7 @@ from fedlib.report.figures import band, colour, panels, plain
 from fedlib.report.tables import setting
 
 if TYPE_CHECKING:
-    from fedlib.runs.jobs.personal import History, PersonalJob
+    from fedlib.experiments.federations import History, PersonalJob
 
     Results = Mapping[PersonalJob, History]
 

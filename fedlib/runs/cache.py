@@ -1,8 +1,11 @@
 """A job's folder in the cache: locked while it fills, sealed when whole, checked when read."""
 
+import atexit
 import json
 import shutil
+import tempfile
 import time
+import uuid
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,7 +22,7 @@ from fedlib.errors import InputError
 from fedlib.files import sha256, write_text
 from fedlib.runs.job import CHECKPOINT, Job, Workspace
 from fedlib.runs.keys import key
-from fedlib.runs.machine import claimed_device, one_thread
+from fedlib.runs.machine import claimed_device, hardware, keep_freed_memory, one_thread
 from fedlib.runs.store import Damaged
 
 FORMAT = 1
@@ -36,16 +39,28 @@ def _fingerprint(path: Path) -> str:
     return _checksum(path, status.st_size, status.st_ctime_ns)
 
 
+@cache
+def _scratch() -> Path:
+    folder = tempfile.mkdtemp(prefix="fedlib-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
 @dataclass(frozen=True)
-class Entry:
-    """A job and the folder for its result."""
+class CacheEntry:
+    """A job, the folder for its result, and the entries of the jobs that it needs."""
 
     job: Job[Any]
     folder: Path
+    needs: tuple["CacheEntry", ...] = ()
+    cached: bool = True  # if not, the folder is a scratch one
 
     @classmethod
-    def of(cls, job: Job[Any], root: Path) -> "Entry":
-        return cls(job, root / f"jobs-v{FORMAT}" / key(job))
+    def of(cls, job: Job[Any], root: Path, device: str | None = None) -> "CacheEntry":
+        needs = tuple(cls.of(other, root, device) for other in job.needs())
+        if job.cacheable() and all(entry.cached for entry in needs):
+            return cls(job, root / f"jobs-v{FORMAT}" / key(job, device), needs)
+        return cls(job, _scratch() / uuid.uuid4().hex, needs, cached=False)
 
     @property
     def _seal(self) -> Path:
@@ -63,6 +78,14 @@ class Entry:
         except (OSError, ValueError, KeyError, TypeError):
             return False
 
+    def load(self) -> Any:
+        """The job's result."""
+        return self.job.load(self.folder)
+
+    def trained_on(self) -> str:
+        """The hardware that finished the job."""
+        return json.loads(self._seal.read_bytes())["hardware"]
+
     def fraction(self) -> float:
         """How far whoever is filling the entry has got."""
         try:
@@ -72,10 +95,10 @@ class Entry:
 
     def fill(self, watch: Callable[[], None], share: Share, device: torch.device) -> None:
         """Run the job, unless another process just has."""
-        if self.job.cacheable() and key(self.job) != self.folder.name:
+        if self.cached and key(self.job, device.type) != self.folder.name:
             raise InputError(
-                "A worker's copy of fedlib or of the data differs from the one that sent it this "
-                "job. Restart the kernel and the workers after editing either."
+                "A worker's code, data or kind of device differs from those that this job was "
+                "sent for. Restart the kernel and the workers after changing any of them."
             )
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder.with_suffix(".lock")):
@@ -94,9 +117,6 @@ class Entry:
         shutil.rmtree(self.folder)
 
     def _run(self, watch: Callable[[], None], share: Share, device: torch.device) -> None:
-        self.folder.mkdir(exist_ok=True)
-        for scratch in self.folder.rglob(".*.tmp*"):  # left by a kill
-            scratch.unlink()
         reported = 0.0
 
         def progress(fraction: float) -> None:
@@ -108,24 +128,32 @@ class Entry:
                 watch()
 
         def locate(other: Job[Any]) -> Path:
-            return self.folder.with_name(key(other))
+            return next(entry.folder for entry in self.needs if entry.job == other)
 
-        self.job.run(Workspace(self.folder, device, progress, locate, share))
+        self.job.run(
+            Workspace.at(self.folder, device=device, progress=progress, locate=locate, share=share)
+        )
         checkpoint = self.folder / CHECKPOINT
         files = {
             path.relative_to(self.folder).as_posix(): _fingerprint(path)
             for path in sorted(self.folder.rglob("*"))
             if path.is_file() and path != checkpoint
         }
-        seal = {"format": FORMAT, "job": repr(self.job), "files": files}
+        seal = {"format": FORMAT, "job": repr(self.job), "hardware": hardware(), "files": files}
         write_text(self._seal, json.dumps(seal, indent=1))
         checkpoint.unlink(missing_ok=True)
         self._progress.unlink(missing_ok=True)
 
 
-def fill(entries: Sequence[Entry], watch: Callable[[], None] = lambda: None) -> list[str]:
+def fill(entries: Sequence[CacheEntry], watch: Callable[[], None] = lambda: None) -> list[str]:
     """Fill entries, in one cohort if there are several. Returns the warnings that they gave."""
     in_lock_order = sorted(entries, key=lambda entry: entry.folder)  # or two runs could deadlock
     with one_thread(), claimed_device() as device, warnings.catch_warnings(record=True) as log:
         run_together([partial(entry.fill, watch, device=device) for entry in in_lock_order])
     return [str(warning.message) for warning in log]
+
+
+def fill_on_worker(entries: Sequence[CacheEntry]) -> list[str]:
+    """`fill` in a process that is ours to tune, unlike a user's kernel."""
+    keep_freed_memory()
+    return fill(entries)

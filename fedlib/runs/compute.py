@@ -1,13 +1,8 @@
 """The one place that caches and distributes jobs."""
 
-import atexit
-import os
-import shutil
-import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, wait
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,70 +10,88 @@ from typing import Any
 from tqdm import tqdm
 
 from fedlib.data import load_dataset
-from fedlib.errors import InputError
-from fedlib.files import cache_root
+from fedlib.files import cache_root, writable_cache
 from fedlib.models import build, flops
-from fedlib.runs import machine
-from fedlib.runs.cache import Entry, fill
+from fedlib.runs import keys, machine, workers
+from fedlib.runs.cache import CacheEntry, fill, fill_on_worker
 from fedlib.runs.job import Job
-from fedlib.runs.keys import check_unedited
 from fedlib.seeds import stream
 
-_WORTH_WORKERS = 5e10  # less work than this is done before workers would have started
+_WORTH_WORKERS = 5e10  # fewer FLOPs than this are done before workers would have started
 _BAR = "{desc}: {percentage:3.0f}%|{bar:20}| {elapsed} so far, {remaining} left"
 
 
-def compute(jobs: Sequence[Job[Any]], label: str = "training") -> tuple[list[Any], list[Entry]]:
+def compute(
+    jobs: Sequence[Job[Any]], label: str = "training"
+) -> tuple[list[Any], list[CacheEntry]]:
     """Each job's result, and the entries that had to be computed."""
-    for kind in {type(job) for job in jobs if job.cacheable()}:
-        check_unedited(kind)
-    waves = [[entry for entry in wave if not entry.whole()] for wave in in_order(jobs)]
-    missing = [entry for wave in waves for entry in wave]
-    if missing:
-        sizes = {entry.folder: work(entry.job) for entry in missing}
-        done: set[Path] = set()
-        title = f"{label} ({len(missing)} job{'s' * (len(missing) > 1)})"
-        total = sum(sizes.values())
-        with (
-            tqdm(desc=title, total=1.0, bar_format=_BAR, smoothing=0, miniters=0) as bar,
-            _executor(len(missing) if is_long(sizes.values()) else 1) as executor,
-        ):
-
-            def watch() -> None:
-                parts = (sizes[e.folder] * (e.folder in done or e.fraction()) for e in missing)
-                bar.update(max(0.0, min(sum(parts) / total, 1.0) - bar.n))
-
-            for wave in waves:
-                wave.sort(key=lambda entry: -sizes[entry.folder])  # so that none ends long after
-                for stack, messages in _fill(wave, executor, watch):
-                    done.update(entry.folder for entry in stack)
-                    watch()
-                    for message in messages:
-                        warnings.warn(message, stacklevel=1)
-    folders = {id(e.job): e.folder for e in missing}
-    return [job.load(folders.get(id(job)) or _entry(job).folder) for job in jobs], missing
+    entries = cache_entries(jobs)
+    trained = train_missing(entries, label)
+    return [entry.load() for entry in entries], trained
 
 
-def in_order(jobs: Iterable[Job[Any]]) -> list[list[Entry]]:
+def cache_entries(jobs: Iterable[Job[Any]]) -> list[CacheEntry]:
+    """Where each job's result is, or will be."""
+    return [CacheEntry.of(job, cache_root(), workers.training_device()) for job in jobs]
+
+
+def in_order(jobs: Iterable[Job[Any]]) -> list[list[CacheEntry]]:
     """The jobs and all that they need, once each, in waves that need only earlier waves."""
-    depths: dict[Path, tuple[int, Entry]] = {}
+    return _waves(cache_entries(jobs))
 
-    def visit(job: Job[Any]) -> int:
-        entry = _entry(job)
-        if entry.folder not in depths:
-            depths[entry.folder] = (max(map(visit, job.needs()), default=-1) + 1, entry)
-        return depths[entry.folder][0]
 
-    deepest = max(map(visit, jobs), default=-1)
-    return [[e for depth, e in depths.values() if depth == d] for d in range(deepest + 1)]
+def _waves(entries: Iterable[CacheEntry]) -> list[list[CacheEntry]]:
+    waves: dict[int, dict[Path, CacheEntry]] = {}
+
+    def visit(entry: CacheEntry) -> int:
+        depth = max(map(visit, entry.needs), default=-1) + 1
+        waves.setdefault(depth, {})[entry.folder] = entry
+        return depth
+
+    for entry in entries:
+        visit(entry)
+    return [list(wave.values()) for wave in waves.values()]
+
+
+def train_missing(entries: Iterable[CacheEntry], label: str) -> list[CacheEntry]:
+    """Fill the entries that are not whole, and those that they need. Returns all of these."""
+    waves = _waves(entries)
+    keys.check_unedited_for(entry.job for wave in waves for entry in wave if entry.cached)
+    waves = [[entry for entry in wave if not entry.whole()] for wave in waves]
+    missing = [entry for wave in waves for entry in wave]
+    if not missing:
+        return []
+    if any(entry.cached for entry in missing):
+        writable_cache()
+    sizes = {entry.folder: job_flops(entry.job) for entry in missing}
+    done: set[Path] = set()
+    title = f"{label} ({len(missing)} job{'s' * (len(missing) > 1)})"
+    total = sum(sizes.values())
+    with (
+        tqdm(desc=title, total=1.0, bar_format=_BAR, smoothing=0, miniters=0) as bar,
+        workers.executor(len(missing) if is_long(sizes.values()) else 1) as executor,
+    ):
+
+        def watch() -> None:
+            parts = (sizes[e.folder] * (e.folder in done or e.fraction()) for e in missing)
+            bar.update(max(0.0, min(sum(parts) / total, 1.0) - bar.n))
+
+        for wave in waves:
+            wave.sort(key=lambda entry: -sizes[entry.folder])  # so that none ends long after
+            for stack, messages in _fill(wave, executor, watch):
+                done.update(entry.folder for entry in stack)
+                watch()
+                for message in messages:
+                    warnings.warn(message, stacklevel=1)
+    return missing
 
 
 def is_long(sizes: Iterable[float]) -> bool:
-    """Whether this much `work` is worth starting workers for."""
+    """Whether this many FLOPs are worth starting workers for."""
     return sum(sizes) > _WORTH_WORKERS
 
 
-def work(job: Job[Any]) -> float:
+def job_flops(job: Job[Any]) -> float:
     """A job's size in forward FLOPs, to compare it with others."""
     cost = job.cost()
     return max(1.0, cost.samples * _flops(cost.model, cost.dataset))
@@ -91,25 +104,12 @@ def _flops(model: str, dataset: str) -> int:
     return overhead + flops(build(model, data.shape, data.classes, stream(0)), data.shape)
 
 
-def _entry(job: Job[Any]) -> Entry:
-    if job.cacheable():
-        return Entry.of(job, cache_root())
-    return Entry(job, Path(tempfile.mkdtemp(dir=_scratch())))
-
-
-@cache
-def _scratch() -> str:
-    folder = tempfile.mkdtemp(prefix="fedlib-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder
-
-
 def _fill(
-    entries: list[Entry], executor: Executor | None, watch: Callable[[], None]
-) -> Iterator[tuple[list[Entry], list[str]]]:
-    away = [entry for entry in entries if executor and entry.job.cacheable()]
-    here = [entry for entry in entries if not (executor and entry.job.cacheable())]
-    pending = {executor.submit(fill, stack): stack for stack in _stacks(away)} if executor else {}
+    entries: list[CacheEntry], executor: Executor | None, watch: Callable[[], None]
+) -> Iterator[tuple[list[CacheEntry], list[str]]]:
+    away = [entry for entry in entries if executor and entry.cached]
+    here = [entry for entry in entries if not (executor and entry.cached)]
+    pending = {executor.submit(fill_on_worker, s): s for s in _stacks(away)} if executor else {}
     for stack in _stacks(here):
         yield stack, fill(stack, watch)
     while pending:
@@ -118,11 +118,11 @@ def _fill(
         watch()
 
 
-def _stacks(entries: list[Entry]) -> list[list[Entry]]:
+def _stacks(entries: list[CacheEntry]) -> list[list[CacheEntry]]:
     """Jobs of one model and dataset, `FEDLIB_STACK` at a time. By default each is alone."""
     most = machine.count_from("FEDLIB_STACK") or 1
-    stacks: list[list[Entry]] = []
-    latest: dict[tuple[str, str], list[Entry]] = {}
+    stacks: list[list[CacheEntry]] = []
+    latest: dict[tuple[str, str], list[CacheEntry]] = {}
     for entry in entries:
         cost = entry.job.cost()
         kind = cost.model, cost.dataset
@@ -131,43 +131,3 @@ def _stacks(entries: list[Entry]) -> list[list[Entry]]:
             stacks.append(latest[kind])
         latest[kind].append(entry)
     return stacks
-
-
-@contextmanager
-def _executor(jobs: int) -> Iterator[Executor | None]:
-    """The cluster named by `FEDLIB_SCHEDULER`, else local processes, else nothing."""
-    if address := os.environ.get("FEDLIB_SCHEDULER"):
-        with cluster(address) as client:
-            yield client.get_executor(pure=False)
-    elif (count := min(jobs, machine.workers())) > 1:
-        from joblib.externals.loky import ProcessPoolExecutor
-
-        threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-        pool = ProcessPoolExecutor(
-            count, initializer=machine.start_worker, initargs=(os.getpid(),), env=threads
-        )
-        try:
-            yield pool
-        finally:
-            pool.shutdown(kill_workers=True)
-    else:
-        yield None
-
-
-def cluster(address: str) -> Any:
-    """A client of a Dask scheduler."""
-    try:
-        from distributed import Client
-    except ImportError:
-        raise InputError("A scheduler needs Dask. Install it: pip install '.[dask]'") from None
-    try:
-        client = Client(address, timeout=10, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"No Dask scheduler answers at {address!r}. Start one with `dask scheduler`, and pass "
-            "the address that it prints."
-        ) from error
-    if any(threads > 1 for threads in client.nthreads().values()):
-        client.close()
-        raise InputError("A Dask worker has several threads. Start workers with `--nthreads 1`.")
-    return client

@@ -2,21 +2,33 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
+from fedlib.cohort import default_device
 from fedlib.cohort.relay import Share
-from fedlib.runs import store
+from fedlib.errors import InputError
+from fedlib.runs import keys, store
 
 Result = TypeVar("Result", covariant=True)
 Other = TypeVar("Other")
 
 CHECKPOINT = "checkpoint"
 CHECKPOINT_SECONDS = 20.0
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What a job holds at its peak: clients in training, their batch, other models, and images."""
+
+    clients: int = 1
+    batch: int = 32
+    models: int = 0
+    images: float = 0
 
 
 @dataclass(frozen=True)
@@ -27,14 +39,15 @@ class Cost:
     dataset: str
     samples: float
     bytes: float = 0
+    memory: Memory = Memory()
 
 
 class Job(ABC, Generic[Result]):
     """A frozen dataclass that alone decides a result. A `dataset` field stands for the data itself.
 
     Attributes:
-        code: The files and folders of `fedlib` that shape the result, beyond the job's own file
-            and those that every job uses. Editing one of them changes the job's cache key.
+        code: Files that shape the result though the job does not import them. A relative path is
+            within `fedlib`. The cache key follows imports by itself.
     """
 
     code: ClassVar[tuple[str, ...]] = ()
@@ -44,8 +57,12 @@ class Job(ABC, Generic[Result]):
         return ()
 
     def cacheable(self) -> bool:
-        """False if the job uses code from outside `fedlib`. It then runs in the caller, afresh."""
-        return True
+        """False if the job uses code from a cell. It then runs in the caller, afresh."""
+        return keys.job_code(self) is not None
+
+    def describe(self) -> dict[str, Any]:
+        """Its `partition`, `method`, `clients` and `seed`, as far as it has them, for a dry run."""
+        return {}
 
     @abstractmethod
     def cost(self) -> Cost:
@@ -60,16 +77,35 @@ class Job(ABC, Generic[Result]):
         """Read what `run` wrote."""
 
 
+def map_jobs(function: Callable[[Job[Any]], Any], jobs: Any) -> Any:
+    """Apply a function to each job in nested dicts and lists, and keep their shape."""
+    if isinstance(jobs, Job):
+        return function(jobs)
+    if isinstance(jobs, Mapping):
+        return {name: map_jobs(function, item) for name, item in jobs.items()}
+    if isinstance(jobs, Iterable) and not isinstance(jobs, str):
+        return [map_jobs(function, item) for item in jobs]
+    raise InputError(f"{jobs!r} is not a job. Pass jobs, in any nesting of lists and dicts.")
+
+
 @dataclass
 class Workspace:
     """A job's folder, which outlives a kill, and its links to the caller."""
 
     folder: Path
-    device: torch.device
-    progress: Callable[[float], None]  # takes the fraction that is done
-    locate: Callable[[Job[Any]], Path]
+    device: torch.device = field(default_factory=default_device)
+    progress: Callable[[float], None] = lambda done: None  # takes the fraction that is done
+    locate: Callable[[Job[Any]], Path] = field(default_factory=lambda: {}.__getitem__)
     share: Share = lambda net: net  # train on `share(net)`, to stack with other jobs if asked
     _saved: float = field(default_factory=time.monotonic)
+
+    @classmethod
+    def at(cls, folder: Path, **links: Any) -> "Workspace":
+        """The workspace in a folder, which is made, or cleared of half-written files."""
+        folder.mkdir(parents=True, exist_ok=True)
+        for scratch in folder.rglob(".*.tmp*"):  # left by a kill
+            scratch.unlink()
+        return cls(folder, **links)
 
     def result(self, job: Job[Other]) -> Other:
         """The result of a job that this one `needs`."""
@@ -87,9 +123,9 @@ class Workspace:
         """Read back what `save` stored."""
         return store.load(self.folder / name, self.device)
 
-    def checkpoint(self, state: Any) -> None:
+    def checkpoint(self, state: Any, now: bool = False) -> None:
         """Offer the state to resume from, or a function that gives it. It is saved now and then."""
-        if time.monotonic() - self._saved >= CHECKPOINT_SECONDS:
+        if now or time.monotonic() - self._saved >= CHECKPOINT_SECONDS:
             self.save(CHECKPOINT, state() if callable(state) else state)
             self._saved = time.monotonic()
 

@@ -1,90 +1,96 @@
-"""A job's cache key: its spec, its data's checksum and the code of its stage."""
+"""A job's cache key: its fields, its data's checksum, the kind of device and the code it reaches."""
 
-import ast
 import dataclasses
 import hashlib
 import inspect
 import json
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from pydantic import BaseModel
 
-from fedlib.data import load_dataset
-from fedlib.errors import InputError
-from fedlib.runs.job import Job
+from fedlib.cohort import default_device
+from fedlib.cohort.relay import run_together
+from fedlib.data import Dataset, load_dataset
+from fedlib.runs import sources
 
-PACKAGE = Path(__file__).resolve().parents[1]
-_SHARED = ("data", "models", "cohort", "seeds.py")
-_READERS = PACKAGE / "data" / "sources"  # the data's checksum speaks for these
+if TYPE_CHECKING:
+    from fedlib.runs.job import Job
 
-# Read now, so that a key describes the code that is running, even if a file is edited later.
-_SOURCES = {path: path.read_bytes() for path in PACKAGE.rglob("*.py")}
+_GIVEN_TO_EVERY_JOB = (Dataset, run_together)
+_BOOKKEEPING = ("cacheable", "cost", "describe", "needs")
 
 
-def key(job: Job[Any]) -> str:
-    """The name of the job's entry in the cache."""
-    identity = [_describe(job), _code(type(job)), [key(other) for other in job.needs()]]
+def key(job: "Job[Any]", device: str | None = None) -> str:
+    """The name of the job's entry in the cache, when trained on "cpu" or "cuda"."""
+    device = device or default_device().type
+    named = [path for name in job.code for path in _files(sources.PACKAGE / name)]
+    identity = [
+        *(_plain(job, []), device, job_code(job)),
+        [sources.source_hash(sources.read_source(path)) for path in named],
+        [key(other, device) for other in job.needs()],
+    ]
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     return f"{type(job).__name__}-{digest[:24]}"
 
 
-def check_unedited(kind: type[Job[Any]]) -> None:
-    """After an edit in a live kernel, nobody can say whether the old or the new code would run."""
-    for path in stage(kind):
-        if path in _SOURCES and meaning(path.read_bytes()) != meaning(_SOURCES[path]):
-            raise InputError(f"{path.name} has changed since it was imported. Restart the kernel.")
+def job_code(job: "Job[Any]") -> str | None:
+    """`code_hash` of all that a job's `run` can reach."""
+    definitions, unused = _roots(job)
+    return code_hash(*definitions, unused=unused)
 
 
-def library_hash() -> list[str]:
-    """Stands for all of the library's code, analysis included."""
-    return sorted(map(meaning, _SOURCES.values()))
+def check_unedited_for(jobs: Iterable["Job[Any]"]) -> None:
+    """Refuse to go on if a file of `fedlib` that these jobs reach has changed since its import."""
+    sources.check_unedited({path for job in jobs for path in sources.reach(*_roots(job)).files})
 
 
-def stage(kind: type[Job[Any]]) -> list[Path]:
-    """The source files that shape the results of one kind of job."""
-    roots = [PACKAGE / name for name in _SHARED + kind.code]
-    if missing := [root for root in roots if not root.exists()]:
-        raise FileNotFoundError(f"{kind.__name__}.code names {missing[0]}, which does not exist.")
-    files = {
-        path
-        for path in _SOURCES
-        if any(path.is_relative_to(root) for root in roots) and not path.is_relative_to(_READERS)
-    }
-    return sorted(files | {Path(inspect.getfile(kind)).resolve()})
+def _roots(job: "Job[Any]") -> tuple[tuple[Any, ...], frozenset[tuple[type, str]]]:
+    """Its class, those in its fields, and which of their methods play no part in `run`."""
+    definitions: list[Any] = list(_GIVEN_TO_EVERY_JOB)
+    _plain(job, definitions, read_data=False)
+    needed = [kind for other in job.needs() for kind in type(other).__mro__]
+    unused = {(kind, name) for kind in (*type(job).__mro__, *needed) for name in _BOOKKEEPING}
+    unused |= {(kind, "load") for kind in type(job).__mro__ if kind not in needed}
+    return tuple(dict.fromkeys([*definitions, *map(type, job.needs())])), frozenset(unused)
 
 
-@cache
-def _code(kind: type[Job[Any]]) -> list[str]:
-    return sorted(meaning(_SOURCES.get(path) or path.read_bytes()) for path in stage(kind))
+def code_hash(*definitions: Any, unused: frozenset[tuple[type, str]] = frozenset()) -> str | None:
+    """A hash of the code that these classes and functions reach, wherever their files lie.
+
+    It is None if no file says what would run, as for a class from a cell.
+    """
+    if not all(map(sources.is_in_a_file, definitions)):
+        return None
+    digest, files = sources.reach(tuple(dict.fromkeys(definitions)), unused)
+    return digest if sources.is_as_imported(files) else None
 
 
-@cache
-def meaning(source: bytes) -> str:
-    """A hash of source code that comments, docstrings and formatting do not change."""
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
-            node.value = ast.Constant("")
-    return hashlib.sha256(ast.dump(tree).encode()).hexdigest()
+def _files(root: Path) -> list[Path]:
+    return sorted(root.rglob("*.py")) if root.is_dir() else [root]
 
 
-def _describe(value: Any, name: object = None) -> Any:
-    if name == "dataset" and isinstance(value, str | Path):
-        dataset = load_dataset(value)
-        return [dataset.name, dataset.checksum]
-    if isinstance(value, BaseModel):
-        return [type(value).__name__, _describe(dict(value))]
-    if isinstance(value, type):
-        return f"{value.__module__}.{value.__qualname__}"
-    if dataclasses.is_dataclass(value):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return [type(value).__name__, _describe(fields)]
-    if isinstance(value, Mapping):
-        return {str(label): _describe(item, label) for label, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_describe(item) for item in value]
-    return value.item() if isinstance(value, np.generic) else value
+def _plain(value: Any, definitions: list[Any], read_data: bool = True) -> Any:
+    """A value as JSON. The classes and functions met on the way are added to `definitions`."""
+
+    def plain(value: Any, name: object = None) -> Any:
+        if name == "dataset" and isinstance(value, str | Path) and read_data:
+            dataset = load_dataset(value)
+            return [dataset.name, dataset.checksum]
+        if isinstance(value, type) or inspect.isfunction(value):
+            definitions.append(value)
+            return f"{value.__module__}.{value.__qualname__}"
+        if isinstance(value, BaseModel):
+            return [plain(type(value)), plain(dict(value))]
+        if dataclasses.is_dataclass(value):
+            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+            return [plain(type(value)), plain(fields)]
+        if isinstance(value, Mapping):
+            return {str(label): plain(item, label) for label, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        return value.item() if isinstance(value, np.generic) else value
+
+    return plain(value)

@@ -21,6 +21,7 @@ from tqdm import tqdm
 from fedlib.cohort.devices import default_device, deterministic, torch_threads
 from fedlib.errors import InputError
 
+WHOLE_RUN = "FEDLIB_WHOLE_RUN"  # set in the kernels that we start, which run every cell once
 _WORKER_BYTES = 2 * 2**30
 
 
@@ -46,7 +47,6 @@ def workers() -> int:
 @contextmanager
 def one_thread() -> Iterator[None]:
     """Compute the same way wherever a job runs: threads and cuDNN's choices change rounding."""
-    keep_freed_memory()
     with torch_threads(1), threadpool_limits(1), deterministic():
         yield
 

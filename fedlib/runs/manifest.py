@@ -1,11 +1,9 @@
 """A results folder: each notebook's files land together, with a record of how they were made."""
 
+import hashlib
 import json
-import platform
-import subprocess
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +11,12 @@ from filelock import FileLock
 
 from fedlib.errors import InputError
 from fedlib.files import atomic
-from fedlib.report.page import page
-from fedlib.runs.machine import hardware
 
 FORMAT = 1
-_LIBRARIES = ("fedlib", "torch", "numpy", "scipy", "scikit-learn", "pandas", "matplotlib")
+_ORIGIN = ("profile", "parameters", "seeds", "data", "commit", "finished")
+
+Page = Callable[[Mapping[str, Any], Callable[[str], str]], str]
+"""Makes index.html from the records, and a function that reads a file of the folder."""
 
 
 def read(out: Path) -> dict[str, Any]:
@@ -37,42 +36,66 @@ def read(out: Path) -> dict[str, Any]:
     return notebooks
 
 
-def publish(out: Path, notebook: str, record: dict[str, Any], files: Mapping[str, bytes]) -> None:
-    """Write everything aside first, so that a full disk replaces nothing."""
+def origins(records: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """For each table and figure, its notebook and the profile, seeds and data that made it."""
+    return {
+        id: {"notebook": notebook} | record.get("kept", {}).get(id, _origin(record))
+        for notebook, record in records.items()
+        for id in record["outputs"]
+    }
+
+
+def table_checksum(text: str) -> str | None:
+    """What a record's `read` holds for a table. None stands for one that the folder lacks."""
+    return hashlib.sha256(text.encode()).hexdigest()[:16] if text else None
+
+
+def add_record(
+    out: Path,
+    notebook: str,
+    record: dict[str, Any],
+    files: Mapping[str, bytes],
+    page: Page,
+    keep_earlier: bool,
+) -> None:
+    """Write a notebook's files and record. They go aside first, so a full disk replaces nothing.
+
+    With `keep_earlier`, the outputs of its last run that this one did not make stay listed.
+    """
+
+    def text(name: str) -> str:
+        with suppress(FileNotFoundError):
+            return (files.get(name) or (out / name).read_bytes()).decode()
+        return ""
+
     out.mkdir(parents=True, exist_ok=True)
     with FileLock(out / ".lock"), ExitStack() as renames:
-        notebooks = dict(sorted((read(out) | {notebook: record}).items()))
-        manifest = json.dumps({"format": FORMAT, "notebooks": notebooks}, indent=1) + "\n"
-
-        def text(name: str) -> str:
-            with suppress(FileNotFoundError):
-                return (files.get(name) or (out / name).read_bytes()).decode()
-            return ""
-
+        records = read(out)
+        if keep_earlier and notebook in records:
+            record = _merge(records[notebook], record)
+        records = dict(sorted((records | {notebook: record}).items()))
+        made = origins(records)
+        for reader in (each for each in records.values() if each.get("read")):
+            now = {id: text(f"tables/{id}.csv") if id in made else "" for id in reader["read"]}
+            reader["stale"] = [id for id in now if table_checksum(now[id]) != reader["read"][id]]
+        manifest = json.dumps({"format": FORMAT, "notebooks": records}, indent=1) + "\n"
         # Renames happen in reverse, so the manifest vouches only for files that are in place.
-        index = {"manifest.json": manifest.encode(), "index.html": page(notebooks, text).encode()}
+        index = {"manifest.json": manifest.encode(), "index.html": page(records, text).encode()}
         for name, content in (index | dict(files)).items():
             renames.enter_context(atomic(out / name)).write_bytes(content)
 
 
-def provenance() -> dict[str, Any]:
-    """The software and hardware of this run."""
-    return {
-        "versions": {"python": platform.python_version()} | {n: version(n) for n in _LIBRARIES},
-        "commit": _commit(),
-        "hardware": hardware(),
+def _origin(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: record.get(name) for name in _ORIGIN}
+
+
+def _merge(earlier: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
+    old, new = earlier["outputs"], record["outputs"]
+    left = [id for id in old if not old[id].keys() <= new.get(id, {}).keys()]
+    if not left or not new:
+        return earlier if left else record
+    return record | {
+        "outputs": {id: old.get(id, {}) | new.get(id, {}) for id in old | new},
+        "kept": {id: earlier.get("kept", {}).get(id, _origin(earlier)) for id in left},
+        "read": record.get("read", {}) | earlier.get("read", {}),
     }
-
-
-def _commit() -> str | None:
-    root = Path(__file__).resolve().parents[2]
-
-    def git(*arguments: str) -> str:
-        command = ["git", "--no-optional-locks", "-C", str(root), *arguments]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-
-    if (root / ".git").exists():
-        with suppress(OSError, subprocess.CalledProcessError):
-            edited = git("status", "--porcelain", "--", "fedlib")
-            return git("rev-parse", "HEAD") + ("+edits" if edited else "")
-    return None

@@ -2,7 +2,7 @@
 
 import ast
 import logging
-import re
+import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,8 +17,9 @@ from nbclient.exceptions import DeadKernelError
 
 from fedlib.errors import InputError, RunFailed, unknown
 from fedlib.files import atomic
-from fedlib.runs.places import notebook_folder
-from fedlib.runs.profile import Profile, load_profile, override
+from fedlib.runs.folders import notebook_folder
+from fedlib.runs.listing import Listing, run_cells
+from fedlib.runs.machine import WHOLE_RUN
 
 
 class _ThisPython(AsyncKernelManager):
@@ -27,15 +28,18 @@ class _ThisPython(AsyncKernelManager):
     def __init__(self, **options: Any) -> None:
         super().__init__(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), **options)
 
+    async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
+        await super().start_kernel(**options | {"env": os.environ | {WHOLE_RUN: "1"}})
+
 
 @dataclass(frozen=True)
 class Notebook:
-    """A notebook's code, the names in its `parameters` cell, and the profile sections it uses."""
+    """A notebook's code cells, their tags, and the names in its `parameters` cell."""
 
     path: Path
     code: tuple[str, ...]
     parameters: tuple[str, ...]
-    sections: tuple[str, ...]
+    tags: tuple[frozenset[str], ...]
 
     @property
     def name(self) -> str:
@@ -58,17 +62,30 @@ class Notebook:
                 f"Cannot read {path} as a notebook: {error}. Save it again."
             ) from error
         names = [n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
-        code = tuple(cell.source for cell in cells)
-        call = re.search(r"runs\.start\([^,]+,\s*[\[(]([^\])]*)", "\n".join(code))
-        return cls(path, code, tuple(names), tuple(re.findall(r"\w+", call[1])) if call else ())
+        tags = tuple(frozenset(cell.metadata.get("tags", ())) for cell in cells)
+        return cls(path, tuple(cell.source for cell in cells), tuple(names), tags)
 
-    def resolve(self, parameters: Mapping[str, Any]) -> Profile:
-        """The profile that these parameters would give it, or an error before anything runs."""
+    def listing(self, parameters: Mapping[str, Any]) -> Listing:
+        """Its profile and jobs under these parameters, or an error before anything trains."""
         for name in parameters:
             if name not in self.parameters:
                 raise unknown(f"parameter of {self.name}", name, self.parameters)
-        changes = {name: value for name, value in parameters.items() if name != "profile"}
-        return override(load_profile(parameters.get("profile")), self.sections, changes)
+        ends = [i for i, tags in enumerate(self.tags) if "jobs" in tags]
+        listing = Listing(bool(ends), any("alone" in tags for tags in self.tags))
+        if not ends and "profile" in self.parameters:  # no tag says where such a notebook starts
+            ends = [i for i, source in enumerate(self.code) if "start(" in source][:1]
+        cells: list[str | Mapping[str, Any]] = []
+        for i in range(max(ends, default=-1) + 1):
+            cells += [self.code[i], parameters] if "parameters" in self.tags[i] else [self.code[i]]
+        try:
+            run_cells(cells, listing)
+        except InputError as error:
+            raise type(error)(f"{self.name}: {error}") from error
+        return listing
+
+    def resolve(self, parameters: Mapping[str, Any]) -> Any:
+        """The profile that these parameters would give it."""
+        return self.listing(parameters).profile
 
     def execute(self, parameters: Mapping[str, Any], out: Path) -> None:
         """Run it into `out`. Only a run that reached its last cell gets the notebook's own name."""

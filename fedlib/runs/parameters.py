@@ -59,12 +59,12 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return {str(name): value for name, value in content.items()}
 
 
-def meant(name: str, value: Any) -> Any:
+def parse_value(name: str, value: Any) -> Any:
     """What a parameter means. Papermill leaves `false`, `1e-3` and `[1, 2]` as text."""
     if name in TEXT:
         return None if value is None else str(value)
     if isinstance(value, list | tuple | range):
-        return [meant(name, item) for item in value]
+        return [parse_value(name, item) for item in value]
     if isinstance(value, str):
         try:
             parsed = yaml.load(value, _Loader)

@@ -5,36 +5,55 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import is_dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from fedlib.errors import InputError, unknown
 from fedlib.runs.parameters import read_yaml
-from fedlib.runs.section import Section
-from fedlib.runs.settings.coverage import Coverage
-from fedlib.runs.settings.dense import Dense
-from fedlib.runs.settings.oneshot import Oneshot
-from fedlib.runs.settings.personal import Personal
-from fedlib.runs.settings.privacy import Privacy
 
 FOLDER = Path(__file__).parents[1] / "profiles"
 NAMES = ("smoke", "quick", "standard", "paper")
 _MOST_SEEDS = 1000
 
 
-class Profile(Section):
-    """Everything that decides a reproduction's results."""
+class Section(BaseModel):
+    """Frozen, validated settings. An unknown name is an error."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_names(cls, given: Any) -> Any:
+        for name in given if isinstance(given, dict) else ():
+            if name not in cls.model_fields:
+                raise unknown("setting", name, cls.model_fields)
+        return given
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_flag_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(value, bool) and kind in (int, float, int | None, float | None):
+            raise ValueError("Input should be a number")
+        return value
+
+
+class BaseProfile(Section):
+    """What every profile has. A subclass adds a `Section` for each subject."""
 
     format: Literal[1] = 1
     name: str
     dataset: str
     seeds: tuple[Annotated[int, Field(ge=0)], ...] = Field(min_length=1, max_length=_MOST_SEEDS)
-    oneshot: Oneshot
-    dense: Dense
-    privacy: Privacy
-    coverage: Coverage
-    personal: Personal
 
     @field_validator("seeds", mode="before")
     @classmethod
@@ -54,14 +73,30 @@ class Profile(Section):
             raise ValueError("A repeated seed would narrow the intervals; give each once")
         return seeds
 
+    @classmethod
+    def checked(cls, settings: dict[str, Any], source: str, context: object = None) -> Self:
+        """The profile, or an error that names its `source` and the first bad setting."""
+        try:
+            return cls.model_validate(settings, context=context)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"]))
+            if first["type"] == "missing":
+                cause = f"{where} is missing. Add it, or start from a profile with `extends: quick`"
+            elif first["type"] == "value_error":
+                cause = f"{where}: {first['ctx']['error']}".removeprefix(": ")
+            else:
+                cause = f"{where} is {reprlib.repr(first['input'])}. {first['msg']}"
+            raise InputError(f"{source}: {cause.rstrip('.')}.") from None
 
-def load_profile(name: str | Path | None = None) -> Profile:
-    """A profile by name or file; by default `FEDLIB_PROFILE`'s, else `quick`."""
+
+def read_profile(name: str | Path | None = None) -> dict[str, Any]:
+    """The settings of a name or file; by default `FEDLIB_PROFILE`'s, else `quick`."""
     name = str(name or os.environ.get("FEDLIB_PROFILE") or "quick")
     label = name if name in NAMES else Path(name).stem
     if label in NAMES and name not in NAMES:
         label += "-custom"  # a user's file never writes over a built-in profile's results
-    return _validate(_read(name, Path(), ()) | {"name": label}, f"Profile {name}")
+    return _read(name, Path(), ()) | {"name": label}
 
 
 def _read(name: str, beside: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
@@ -84,7 +119,9 @@ def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def override(profile: Profile, sections: Sequence[str], changes: Mapping[str, Any]) -> Profile:
+def changed_settings(
+    profile: BaseProfile, sections: Sequence[str], changes: Mapping[str, Any]
+) -> dict[str, Any]:
     """Replace every setting of each name, at any depth of the given sections. None is no change."""
     changes = {name: value for name, value in changes.items() if value is not None}
     # A list is meant for the settings that take one, if any do: coverage's K, and not a team's.
@@ -109,21 +146,4 @@ def override(profile: Profile, sections: Sequence[str], changes: Mapping[str, An
         return node
 
     settings = dict(profile) | {name: plain(getattr(profile, name)) for name in sections}
-    settings |= {name: changes[name] for name in ("dataset", "seeds") if name in changes}
-    given = ", ".join(f"{name} = {value!r}" for name, value in changes.items())
-    return _validate(settings, f"Profile {profile.name} with {given}")
-
-
-def _validate(settings: dict[str, Any], source: str) -> Profile:
-    try:
-        return Profile.model_validate(settings)
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        if first["type"] == "missing":
-            cause = f"{where} is missing. Add it, or start from a profile with `extends: quick`"
-        elif first["type"] == "value_error":
-            cause = f"{where}: {first['ctx']['error']}".removeprefix(": ")
-        else:
-            cause = f"{where} is {reprlib.repr(first['input'])}. {first['msg']}"
-        raise InputError(f"{source}: {cause.rstrip('.')}.") from None
+    return settings | {name: changes[name] for name in ("dataset", "seeds") if name in changes}

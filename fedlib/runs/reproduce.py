@@ -7,33 +7,36 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from fedlib.data import DataUnavailable, load_dataset
 from fedlib.errors import unknown
 from fedlib.runs import machine, manifest
-from fedlib.runs.compute import cluster, in_order, is_long, work
+from fedlib.runs.compute import in_order, is_long, job_flops
+from fedlib.runs.folders import default_out
 from fedlib.runs.job import Job
+from fedlib.runs.listing import Listing
 from fedlib.runs.notebook import Notebook, all_notebooks, find
-from fedlib.runs.places import default_out
-from fedlib.runs.plans import planned
-from fedlib.runs.profile import load_profile
+from fedlib.runs.profile import read_profile
 from fedlib.runs.threads import side_by_side
-
-# One needs a quiet machine and the other everyone's tables, so they run alone and last.
-_ALONE = ("08_timing", "15_claims")
+from fedlib.runs.workers import training_device
 
 
 @dataclass(frozen=True)
 class Task:
-    """A notebook, the parameters that it takes, and the jobs that it is expected to ask for."""
+    """A notebook and the parameters to run it with."""
 
     notebook: Notebook
     parameters: dict[str, Any]
 
+    @cached_property
+    def listing(self) -> Listing:
+        return self.notebook.listing(self.parameters)
+
     def jobs(self) -> list[Job[Any]]:
-        return planned(self.notebook.name, self.notebook.resolve(self.parameters))
+        return self.listing.jobs
 
 
 def prepare(only: Sequence[str], parameters: Mapping[str, Any]) -> tuple[list[Task], Path]:
@@ -45,32 +48,32 @@ def prepare(only: Sequence[str], parameters: Mapping[str, Any]) -> tuple[list[Ta
         if name not in valid:
             raise unknown("parameter", name, valid)
 
-    profile = load_profile(parameters.get("profile"))
+    profile = read_profile(parameters.get("profile"))
     try:
-        load_dataset(parameters.get("dataset", profile.dataset))
+        if dataset := parameters.get("dataset", profile.get("dataset")):
+            load_dataset(str(dataset))
     except DataUnavailable as error:
         if {"profile", "dataset"} & parameters.keys() or os.environ.get("FEDLIB_PROFILE"):
             raise
         print(f"{error}\nRunning the smoke profile on the embedded digits.", file=sys.stderr)
-        parameters["profile"], profile = "smoke", load_profile("smoke")
+        parameters["profile"], profile = "smoke", read_profile("smoke")
 
     tasks = [
         Task(notebook, {k: v for k, v in parameters.items() if k in notebook.parameters})
         for notebook in notebooks
     ]
     for task in tasks:
-        task.notebook.resolve(task.parameters)
+        task.jobs()  # listing them checks the notebook's settings
     changes = {name: value for name, value in parameters.items() if name != "profile"}
-    return tasks, default_out(profile.name, changes)
+    return tasks, default_out(profile["name"], changes)
 
 
 def reproduce(tasks: Sequence[Task], out: Path) -> None:
     """Execute the tasks, stopping at the first failure."""
     manifest.read(out)
-    if address := os.environ.get("FEDLIB_SCHEDULER"):
-        cluster(address).close()
+    training_device()  # finds out whether a cluster answers
     planned_work = {  # listing it also finds missing data before anything trains
-        task.notebook: [(e, work(e.job)) for wave in in_order(task.jobs()) for e in wave]
+        task.notebook: [(e, job_flops(e.job)) for wave in in_order(task.jobs()) for e in wave]
         for task in tasks
     }
     running: set[Notebook] = set()
@@ -97,8 +100,8 @@ def reproduce(tasks: Sequence[Task], out: Path) -> None:
         finally:
             running.discard(task.notebook)
 
-    tasks = sorted(tasks, key=lambda task: task.notebook.name in _ALONE)
-    together = [task for task in tasks if task.notebook.name not in _ALONE]
+    tasks = sorted(tasks, key=lambda task: task.listing.alone)
+    together = [task for task in tasks if not task.listing.alone]
     for group, slots in ((together, min(2, machine.workers())), (tasks[len(together) :], 1)):
         with closing(side_by_side(take_turn, group, slots)) as outcomes:
             try:

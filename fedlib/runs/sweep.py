@@ -18,13 +18,13 @@ from fedlib.data import load_dataset
 from fedlib.errors import InputError, RunFailed
 from fedlib.files import csv_text, sha256, write_text
 from fedlib.runs import machine, manifest
-from fedlib.runs.compute import cluster, in_order
-from fedlib.runs.keys import library_hash
+from fedlib.runs.compute import in_order
+from fedlib.runs.folders import default_out
 from fedlib.runs.notebook import Notebook
-from fedlib.runs.parameters import meant, read_yaml
-from fedlib.runs.places import default_out
-from fedlib.runs.plans import planned
+from fedlib.runs.parameters import parse_value, read_yaml
+from fedlib.runs.sources import library_hash
 from fedlib.runs.threads import side_by_side
+from fedlib.runs.workers import cluster
 
 _MOST_POINTS = 10_000
 
@@ -53,7 +53,7 @@ def read_grid(path: Path) -> list[dict[str, Any]]:
             several = False
         if value == [] or isinstance(value, dict):
             raise InputError(f"{path} gives {name} no values. List them, as in `{name}: [1, 2]`.")
-        values = [meant(name, item) for item in (value if several else [value])]
+        values = [parse_value(name, item) for item in (value if several else [value])]
         axes[name] = list({repr(item): item for item in values}.values())
     if (count := math.prod(map(len, axes.values()))) > _MOST_POINTS:
         raise InputError(f"{path} has {count:,} points. Split it into grids of {_MOST_POINTS:,}.")
@@ -95,13 +95,12 @@ def sweep(notebook: Notebook, grid: list[dict[str, Any]], out: Path) -> Path:
 
 
 def _point(notebook: Notebook, parameters: dict[str, Any], out: Path) -> Point:
-    profile = notebook.resolve(parameters)
-    jobs = [
-        entry.folder.name for wave in in_order(planned(notebook.name, profile)) for entry in wave
-    ]
+    listing = notebook.listing(parameters)
+    profile = listing.profile
     identity = [
-        *(notebook.code, parameters, profile.model_dump(mode="json"), library_hash(), jobs),
-        load_dataset(profile.dataset).checksum,
+        *(notebook.code, parameters, library_hash()),
+        [entry.folder.name for wave in in_order(listing.jobs) for entry in wave if entry.cached],
+        profile and [profile.model_dump(mode="json"), load_dataset(profile.dataset).checksum],
         [_contents(value) for name, value in parameters.items() if name != "profile"],
     ]
     # The hash keeps apart points whose names agree, such as two files called data.npz.

@@ -5,11 +5,15 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from fedlib.runs.plans.dense import distillations
 from torch import nn
 
 from fedlib import report
 from fedlib.data.sources import LABELS
 from fedlib.errors import InputError
+from fedlib.experiments.distillation import DenseJob
+from fedlib.experiments.markets import MarketJob
+from fedlib.experiments.profile import load_profile
 from fedlib.models import build, label
 from fedlib.oneshot.dense import (
     Dense,
@@ -22,10 +26,6 @@ from fedlib.oneshot.dense import (
 )
 from fedlib.runs import job as jobs
 from fedlib.runs.compute import compute
-from fedlib.runs.jobs.dense import DenseJob
-from fedlib.runs.jobs.market import MarketJob
-from fedlib.runs.plans.dense import distillations
-from fedlib.runs.profile import load_profile
 
 SMALL = Recipe(rounds=3, steps=2, batch=8, latent=8, width=2, generator_lr=0.03, padding=1)
 MARKET = MarketJob("digits", 0, "homo", 2, samples=300, epochs=5, batch_size=16, lr=0.05)

@@ -11,12 +11,12 @@ from torch import nn
 from fedlib.cohort import Network, Pool
 from fedlib.data import load_dataset
 from fedlib.errors import InputError
+from fedlib.experiments.markets import MarketJob
+from fedlib.experiments.markets import job as module
 from fedlib.models import build
 from fedlib.oneshot.training import train_clients
 from fedlib.runs import job as jobs
 from fedlib.runs.job import Workspace
-from fedlib.runs.jobs import market as module
-from fedlib.runs.jobs.market import MarketJob
 
 JOB = MarketJob(
     "digits",

@@ -4,15 +4,16 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from fedlib.runs.plans import privacy as plan
 from sklearn.metrics import roc_auc_score
 
+from fedlib.experiments.markets import MarketJob
+from fedlib.experiments.privacy import AuditJob, WatermarkJob
+from fedlib.experiments.profile import load_profile
 from fedlib.oneshot.privacy import label_leakage, membership_auc, noisy_outputs, noisy_weights
 from fedlib.oneshot.watermark import Key, draw_key, verify
 from fedlib.runs.compute import compute
-from fedlib.runs.jobs.market import MarketJob
-from fedlib.runs.jobs.privacy import AuditJob, WatermarkJob
-from fedlib.runs.plans import privacy as plan
-from fedlib.runs.profile import NAMES, load_profile
+from fedlib.runs.profile import NAMES
 
 MARKET = MarketJob("digits", 0, "noniid-lds", 3, samples=120, epochs=12, batch_size=16, lr=0.03)
 

@@ -4,14 +4,15 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from fedlib.runs.plans import oneshot as plan
 
 from fedlib import report
 from fedlib.data.sources import LABELS
+from fedlib.experiments.markets.settings import OneshotSection
+from fedlib.experiments.profile import load_profile, override
 from fedlib.oneshot import Settings
 from fedlib.oneshot.search import GRID, TABLE_9
-from fedlib.runs.plans import oneshot as plan
-from fedlib.runs.profile import NAMES, load_profile, override
-from fedlib.runs.settings.oneshot import Oneshot
+from fedlib.runs.profile import NAMES
 
 COLUMNS = ["dataset", "model", "partition", "m", "K"]
 
@@ -109,4 +110,4 @@ def test_overriding_m_moves_K_and_leaves_table_7_alone():
 )
 def test_bad_settings_are_refused_before_training(main, message):
     with pytest.raises(ValueError, match=message):
-        Oneshot(main=main, sweeps=[{"clients": [10]}])
+        OneshotSection(main=main, sweeps=[{"clients": [10]}])

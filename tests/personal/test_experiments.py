@@ -10,25 +10,26 @@ import pytest
 import torch
 import yaml
 from click.testing import CliRunner
+from fedlib.runs.plans import personal as plan
 from pydantic import ValidationError
 from torch.testing import assert_close
 
 from fedlib import report
 from fedlib.data import load_dataset
+from fedlib.experiments import tuning
+from fedlib.experiments.federations import FederationCase, History, PersonalJob
+from fedlib.experiments.federations.settings import PersonalSection
+from fedlib.experiments.profile import load_profile
 from fedlib.personal import METHODS, make_method
 from fedlib.report import hypernetwork
 from fedlib.report import personal as show
 from fedlib.runs import job as job_module
-from fedlib.runs import tuning
 from fedlib.runs.compute import compute
 from fedlib.runs.job import Workspace
-from fedlib.runs.jobs.personal import Case, History, PersonalJob
-from fedlib.runs.plans import personal as plan
-from fedlib.runs.profile import NAMES, load_profile
-from fedlib.runs.settings.personal import Personal
+from fedlib.runs.profile import NAMES
 
 ROOT = Path(__file__).parents[2]
-CASE = Case("digits", "overlap", 4, 0.5, "lenet", 3, 1, 8, seed=0, samples=40, train=10)
+CASE = FederationCase("digits", "overlap", 4, 0.5, "lenet", 3, 1, 8, seed=0, samples=40, train=10)
 
 
 def history(correct, count, **more):
@@ -87,7 +88,7 @@ def test_paper_holds_the_published_settings():
     rates |= {"cifar10": 0.01, "cifar100": 0.01}
     schedules = {(10, 1.0, 600, 10), (100, 0.1, 2500, 20)}
     assert {job.case for job in jobs} == {
-        Case(dataset, split, clients, share, "cnn", rounds, epochs, 32, seed)
+        FederationCase(dataset, split, clients, share, "cnn", rounds, epochs, 32, seed)
         for dataset in rates
         for split in ("split1", "split2")
         for clients, share, rounds, epochs in schedules
@@ -135,7 +136,7 @@ def test_the_settings_are_the_winners_of_the_recorded_trials(name):
 )
 def test_bad_profile_values_are_refused(changes, message):
     with pytest.raises(ValidationError, match=message):
-        Personal.model_validate({"heatmap": {"clients": 8, "rounds": 1}} | changes)
+        PersonalSection.model_validate({"heatmap": {"clients": 8, "rounds": 1}} | changes)
 
 
 def test_the_search_gives_each_method_six_trials_on_validation_data_only():

@@ -4,12 +4,12 @@ import torch
 from toys import Walk, steps_taken, walked
 
 from fedlib.errors import InputError
+from fedlib.experiments.markets import MarketJob
 from fedlib.files import cache_root
 from fedlib.runs import keys, store
 from fedlib.runs.cache import Entry
 from fedlib.runs.compute import compute
 from fedlib.runs.job import CHECKPOINT
-from fedlib.runs.jobs.market import MarketJob
 
 pytestmark = pytest.mark.usefixtures("hold")
 

@@ -77,7 +77,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_tables(hold, reproduce, t
     address, quiet = f"tcp://127.0.0.1:{port}", ("--host", "127.0.0.1", "--no-dashboard")
     quiet += ("--dashboard-address", "127.0.0.1:0")
     markets = """
-from fedlib.runs.jobs.market import MarketJob
+from fedlib.experiments.markets import MarketJob
 markets = run.compute([MarketJob("digits", s, "iid-dq", 4, epochs=2, lr=0.03) for s in (0, 1)])
 run.table("scores", pd.DataFrame({"value": [s for m in markets for s in m.scores]}), "Scores.")
 """

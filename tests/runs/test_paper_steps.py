@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from fedlib.runs.plans import oneshot, personal
 
 from fedlib.cohort import Network
 from fedlib.data import load_dataset
+from fedlib.experiments.distillation import DenseJob
+from fedlib.experiments.federations import FederationCase, PersonalJob
+from fedlib.experiments.markets import MarketJob
+from fedlib.experiments.profile import load_profile
 from fedlib.models import build
 from fedlib.runs.compute import compute
-from fedlib.runs.jobs.dense import DenseJob
-from fedlib.runs.jobs.market import MarketJob
-from fedlib.runs.jobs.personal import Case, PersonalJob
-from fedlib.runs.plans import oneshot, personal
-from fedlib.runs.profile import load_profile
 from fedlib.seeds import stream
 
 PAPER = load_profile("paper")
@@ -69,7 +69,7 @@ def test_dense_distils_its_architecture(noise):
 @pytest.mark.parametrize("dataset", ["fashion-mnist", "cifar10"])
 def test_each_personalized_method_plays_a_round(noise, dataset):
     section = PAPER.personal
-    case = Case(noise[colour(dataset)], "split1", 6, 0.2, section.model, 1, 1, 32, 0, 20)
+    case = FederationCase(noise[colour(dataset)], "split1", 6, 0.2, section.model, 1, 1, 32, 0, 20)
     names = [*section.methods, "pfedla-topm"]
     jobs = [PersonalJob(case, personal.method(PAPER, section.few, dataset, n)) for n in names]
     for job, history in zip(jobs, compute(jobs)[0], strict=True):

@@ -2,11 +2,12 @@ import pytest
 
 from fedlib.data import DataUnavailable, load_dataset
 from fedlib.errors import InputError
+from fedlib.experiments.profile import load_profile, override
 from fedlib.runs import reproduce
+from fedlib.runs.folders import default_out
 from fedlib.runs.notebook import all_notebooks
-from fedlib.runs.parameters import meant
-from fedlib.runs.places import default_out
-from fedlib.runs.profile import NAMES, load_profile, override
+from fedlib.runs.parameters import parse_value
+from fedlib.runs.profile import NAMES
 
 
 def written(tmp_path, text, name="mine.yaml", encoding="utf-8"):
@@ -63,7 +64,7 @@ def test_a_parameter_reaches_every_row_of_its_sections_and_no_other():
     [("false", False), ("1e-3", 0.001), ("[1, 2e0]", [1, 2.0]), ("None", None), ("a: b", "a: b")],
 )
 def test_a_parameter_means_what_it_looks_like(typed, value):
-    assert meant("x", typed) == value
+    assert parse_value("x", typed) == value
 
 
 def test_no_override_shares_a_folder_with_a_plain_run(tmp_path):

@@ -8,10 +8,10 @@ import torch
 
 from fedlib.cohort import Network
 from fedlib.cohort.relay import run_together
+from fedlib.experiments.federations import FederationCase, PersonalJob
+from fedlib.experiments.markets import MarketJob
 from fedlib.personal import make_method
 from fedlib.runs.compute import compute
-from fedlib.runs.jobs.market import MarketJob
-from fedlib.runs.jobs.personal import Case, PersonalJob
 
 
 def test_seeds_and_settings_share_a_cohort_and_differ_only_by_rounding(tmp_path, monkeypatch):
@@ -24,7 +24,9 @@ def test_seeds_and_settings_share_a_cohort_and_differ_only_by_rounding(tmp_path,
             (1, "vgg-small", 16, 0.001),
         ]
     ]
-    cases = [Case("digits", "split1", 4, 1.0, "lenet", 2, 1, 16, seed, 50) for seed in (0, 1)]
+    cases = [
+        FederationCase("digits", "split1", 4, 1.0, "lenet", 2, 1, 16, seed, 50) for seed in (0, 1)
+    ]
     personal = [
         PersonalJob(case, make_method(name)) for case in cases for name in ("pfedla", "per-fedavg")
     ]

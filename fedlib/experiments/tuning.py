@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING
@@ -11,27 +12,27 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
-    from fedlib.runs.jobs.personal import History, PersonalJob
-    from fedlib.runs.profile import Profile
+    from fedlib.experiments.federations import History, PersonalJob
+    from fedlib.experiments.profile import Profile
 
 SCALES = ("few", "many", "heatmap")
 _RATE_FACTORS = (0.5, 2.0)
 _LONG = 100  # rounds
 
-Settings = dict[str, float]
+Candidate = dict[str, float]  # values for some of a method's settings
 
 
 @dataclass(frozen=True)
-class Trial:
+class TuningTrial:
     """One candidate's mean validation accuracy after the last round."""
 
     method: str
-    settings: Settings
+    settings: Candidate
     accuracy: float
     diverged: bool
 
 
-def first_candidates(name: str, clients: int, rounds: int) -> list[Settings]:
+def first_candidates(name: str, clients: int, rounds: int) -> list[Candidate]:
     """Four values of the setting that matters most to a method."""
     values: Sequence[float]
     pace = 0.2 if rounds >= _LONG else 1  # in a long run α has more steps in which to collapse
@@ -54,9 +55,13 @@ def first_candidates(name: str, clients: int, rounds: int) -> list[Settings]:
     return [{setting: round(value, 6)} for value in values]
 
 
-def best(trials: Sequence[Trial], name: str) -> Trial:
+def best(trials: Sequence[TuningTrial], name: str) -> TuningTrial:
     """A method's most accurate trial, among those in which no client diverged if there are any."""
     return max((t for t in trials if t.method == name), key=lambda t: (not t.diverged, t.accuracy))
+
+
+def _partitions(profile: Profile, scale_name: str) -> Sequence[str]:
+    return ["overlap"] if scale_name == "heatmap" else profile.personal.tuning.partitions
 
 
 def search(
@@ -64,31 +69,39 @@ def search(
     scale_name: str,
     names: Sequence[str],
     compute: Callable[[list[PersonalJob]], list[History]],
-) -> list[Trial]:
+) -> list[TuningTrial]:
     """Try each method's first candidates, then its best one at half and twice the clients' rate.
 
     The profile's stored choices play no part, and test data is never scored.
     """
+    from fedlib.experiments.federations import PersonalJob, federation_case, tuned_method
     from fedlib.personal import summarise
-    from fedlib.runs.plans import personal as plan
 
     section = profile.personal
-    profile = profile.model_copy(update={"seeds": section.tuning.seeds})
     scale = getattr(section, scale_name).model_copy(update={"tuned": {}})
-    partitions = ["overlap"] if scale_name == "heatmap" else section.tuning.partitions
+    cases = [
+        federation_case(profile, scale, dataset, partition, seed)
+        for dataset in section.dataset or [profile.dataset]
+        for partition in _partitions(profile, scale_name)
+        for seed in section.tuning.seeds
+    ]
 
-    def jobs(name: str, settings: Settings) -> list[PersonalJob]:
-        runs = plan.jobs(profile, scale, partitions, name, **settings)
-        return [replace(job, evaluations=1, part="val") for job in runs]
+    def jobs(name: str, settings: Candidate) -> list[PersonalJob]:
+        return [
+            PersonalJob(
+                case, tuned_method(profile, scale, case.dataset, name, **settings), part="val"
+            )
+            for case in cases
+        ]
 
-    def attempt(candidates: list[tuple[str, Settings]]) -> list[Trial]:
+    def attempt(candidates: list[tuple[str, Candidate]]) -> list[TuningTrial]:
         groups = [jobs(*candidate) for candidate in candidates]
         results = iter(compute([job for group in groups for job in group]))
         trials = []
         for candidate, group in zip(candidates, groups, strict=True):
             runs = [next(results) for _ in group]
             accuracy = fmean(summarise(run.correct[-1], run.count)["mean"] for run in runs)
-            trials.append(Trial(*candidate, accuracy, any(run.diverged for run in runs)))
+            trials.append(TuningTrial(*candidate, accuracy, any(run.diverged for run in runs)))
         return trials
 
     rates = {name: {"lr": jobs(name, {})[0].method.lr} for name in names}
@@ -129,10 +142,11 @@ def tune(
 
     from fedlib.data import load_dataset
     from fedlib.errors import InputError
+    from fedlib.experiments.profile import load_profile, override
     from fedlib.files import csv_text, write_text
     from fedlib.personal import make_method
     from fedlib.runs.compute import compute
-    from fedlib.runs.profile import NAMES, load_profile, override
+    from fedlib.runs.profile import NAMES
 
     resolved = override(load_profile(profile), ["personal"], {"dataset": dataset})
     section = resolved.personal
@@ -149,9 +163,17 @@ def tune(
     if others:
         raise InputError("The profile has several datasets. Tune one at a time, with --dataset.")
     data = load_dataset(source).name
+    scales = scales or tuple(name for name in SCALES if getattr(section, name))
+    dealt = ", ".join(dict.fromkeys(p for scale in scales for p in _partitions(resolved, scale)))
+    origin = f"Settings were tuned on validation data of {data}, dealt to clients as {dealt}."
+    if load_dataset(source).client is not None:
+        warnings.warn(
+            f"Tuning deals {data} out anew, as {dealt}, and does not use its client ids.",
+            stacklevel=1,
+        )
 
     chosen, rows = {}, []
-    for scale in scales or [name for name in SCALES if getattr(section, name)]:
+    for scale in scales:
         names = list(dict.fromkeys(methods or usual[scale]))
         trials = search(resolved, scale, names, lambda jobs: compute(jobs, "tuning")[0])
         chosen[scale] = {"tuned": {name: best(trials, name).settings for name in names}}
@@ -164,7 +186,6 @@ def tune(
         ]
     # A relative `extends` would be read from wherever the output is saved.
     parent = resolved.name if resolved.name in NAMES else str(Path(profile).resolve())
-    origin = f"Settings were tuned on validation data of {data}."
     result = {"extends": parent, "personal": {"origin": origin, **chosen}}
     click.echo(yaml.safe_dump(result, sort_keys=False, default_flow_style=None), nl=False)
     if log:

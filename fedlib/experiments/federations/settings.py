@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, Posit
 from fedlib.errors import choose
 from fedlib.models import ARCHITECTURES
 from fedlib.personal import METHODS, make_method
-from fedlib.runs.section import Section
+from fedlib.runs.profile import Section
 
 
 def _known_method(name: str) -> str:
@@ -30,7 +30,7 @@ ByMethod = Annotated[dict[str, dict[str, Any]], AfterValidator(_valid)]
 Partitions = Annotated[tuple[Literal["split1", "split2"], ...], Field(min_length=1)]
 
 
-class Scale(Section):
+class FederationSetup(Section):
     """The size and schedule of a federation."""
 
     clients: Annotated[int, Field(ge=2)]
@@ -54,7 +54,7 @@ class Tuning(Section):
     seeds: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] = (100,)
 
 
-class Personal(Section):
+class PersonalSection(Section):
     """A method's settings are its defaults, then `lr` or `rates`, `fixed`, and lastly `tuned`."""
 
     dataset: tuple[str, ...] = ()
@@ -71,11 +71,11 @@ class Personal(Section):
     fixed: ByMethod = Field(default_factory=dict)
     origin: str = "Settings are not tuned."
     """Where the methods' settings come from. Captions repeat it."""
-    few: Scale | None = None
+    few: FederationSetup | None = None
     """Figures 2 and 4, and the sweep of HeurpFedLA's k."""
-    many: Scale | None = None
+    many: FederationSetup | None = None
     """Figures 3 and 5, and Table 1."""
-    heatmap: Scale
+    heatmap: FederationSetup
     heatmap_rate: PositiveFloat | None = None
     """Figure 6's η_h, in place of a tuned one that would leave only a diagonal to look at."""
     M: tuple[PositiveInt, ...] = (4, 5, 7, 9)

@@ -1,8 +1,9 @@
 """One personalized run: one method on one federation."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -10,22 +11,21 @@ import torch
 from fedlib.cohort import Network, Pool
 from fedlib.data import Split, class_counts, load_dataset, partition
 from fedlib.models import build
-from fedlib.personal import METHODS, Federation, Method, Progress, Round, run_rounds, score
+from fedlib.personal import Federation, Method, Progress, Round, State, run_rounds, score
 from fedlib.personal.methods.fedavg_ft import FineTunedFedAvg
 from fedlib.personal.methods.fedfomo import FedFomo
 from fedlib.personal.methods.fedrep import FedRep
 from fedlib.personal.methods.per_fedavg import PerFedAvg
 from fedlib.personal.methods.pfedhn import PFedHN
-from fedlib.personal.methods.pfedla import PFedLA
 from fedlib.personal.methods.pfedla_auto import AutoPFedLA
 from fedlib.personal.methods.pfedme import PFedMe
 from fedlib.runs import store
-from fedlib.runs.job import Cost, Job, Workspace
+from fedlib.runs.job import Cost, Job, Memory, Workspace
 from fedlib.seeds import stream
 
 
 @dataclass(frozen=True)
-class Case:
+class FederationCase:
     """All that methods must share to be compared: data, model, schedule and seed."""
 
     dataset: str
@@ -98,29 +98,39 @@ class History:
     stored_correct: np.ndarray | None = None
 
 
+@runtime_checkable
+class _LearnsWeights(Protocol):
+    """The pFedLA family. Naming its class here would put its code in every method's cache key."""
+
+    def weights(self, state: State, now: Round) -> torch.Tensor: ...
+    def stored(self, state: State, now: Round) -> torch.Tensor: ...
+
+
 @dataclass(frozen=True)
 class PersonalJob(Job[History]):
     """Run a method, scoring every client's `part` of the data at evenly spaced rounds."""
 
-    code = ("personal",)
-
-    case: Case
+    case: FederationCase
     method: Method
     evaluations: int = 1
     part: Literal["val", "test"] = "test"
 
-    def cacheable(self) -> bool:
-        return type(self.method) in METHODS.values()
+    def describe(self) -> dict[str, Any]:
+        where = {name: getattr(self.case, name) for name in ("partition", "clients", "seed")}
+        return where | {"method": self.method.label}
 
     def cost(self) -> Cost:
         case, splits = self.case, self.case.splits()
         train = sum(len(split.train) for split in splits) / len(splits)
         scored = sum(len(getattr(split, self.part)) for split in splits)
         visit, adapt = _samples(self.method, train, case)
-        visits = case.rounds * max(1, round(case.participation * case.clients))
+        present = max(1, round(case.participation * case.clients))
         scoring = len(self._evaluated()) * (0.3 * scored + case.clients * adapt)
         results = 8 * case.clients * (4 * case.clients + 5 * len(self._evaluated()))
-        return Cost(case.model, case.dataset, visits * visit + scoring, results)
+        images = sum(len(split.train) + len(split.val) + len(split.test) for split in splits)
+        memory = Memory(present, case.batch_size, models=3 * case.clients, images=images)
+        samples = case.rounds * present * visit + scoring
+        return Cost(case.model, case.dataset, samples, results, memory)
 
     def run(self, work: Workspace) -> None:
         method, federation = self.method, self.case.federation(work.device)
@@ -136,7 +146,7 @@ class PersonalJob(Job[History]):
         for progress in run_rounds(method, federation, self.case.rounds, start):
             if progress.round in evaluated:
                 log["correct"].append(score(method, federation, progress, self.part).correct)
-                if isinstance(method, PFedLA):
+                if isinstance(method, _LearnsWeights):
                     alpha = method.weights(progress.state, everyone).cpu().numpy()
                     log["self_weights"].append(alpha[everyone.clients, :, everyone.clients])
             work.progress(progress.round / self.case.rounds)
@@ -152,7 +162,7 @@ class PersonalJob(Job[History]):
             "note": method.note(federation),
             "layers": list(federation.net.layers),
         }
-        if isinstance(method, PFedLA):
+        if isinstance(method, _LearnsWeights):
             stored = score(method, federation, progress, self.part, method.stored)
             history["stored_correct"] = stored.correct
             history["self_weights"] = np.stack(log["self_weights"])
@@ -164,10 +174,10 @@ class PersonalJob(Job[History]):
 
     def _evaluated(self) -> list[int]:
         steps = range(1, self.evaluations + 1)
-        return sorted({-(-step * self.case.rounds // self.evaluations) for step in steps})
+        return sorted({math.ceil(step * self.case.rounds / self.evaluations) for step in steps})
 
 
-def _samples(method: Method, train: float, case: Case) -> tuple[float, float]:
+def _samples(method: Method, train: float, case: FederationCase) -> tuple[float, float]:
     """Roughly how many training samples a client's visit costs, and adapting it for scoring."""
     batch, plain = min(train, case.batch_size), train * case.epochs
     match method:

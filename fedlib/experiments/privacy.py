@@ -1,24 +1,63 @@
-"""Jobs that attack a market's uploads, and that watermark some of them."""
+"""Attacks on a market's uploads, and watermarks: the profile's section, the jobs and results."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import torch.nn.functional as F
+from pydantic import Field, PositiveInt
 from safetensors.torch import load_file
 from torch import Tensor
 
 from fedlib.cohort import Network, Pool, evaluate, predict
 from fedlib.data import load_dataset
+from fedlib.experiments.markets import MarketJob, market_case, market_job
+from fedlib.experiments.markets.settings import Partition, Rate
 from fedlib.models import build
 from fedlib.oneshot.market import Market
 from fedlib.oneshot.privacy import membership_auc, noisy_outputs, noisy_weights
 from fedlib.oneshot.watermark import draw_key, fine_tune, verify
 from fedlib.runs import store
-from fedlib.runs.job import Cost, Job, Workspace
-from fedlib.runs.jobs.market import MarketJob
+from fedlib.runs.job import Cost, Job, Memory, Workspace
+from fedlib.runs.profile import Section
 from fedlib.seeds import stream, torch_stream
+
+if TYPE_CHECKING:
+    from fedlib.experiments.profile import Profile
+
+Strength = Annotated[Rate, Field(gt=0)]
+
+
+class Watermark(Section):
+    """How the first few clients mark their models."""
+
+    owners: PositiveInt = 5
+    triggers: PositiveInt = 32
+    passes: PositiveInt = 20  # epochs of fine-tuning, both to embed the mark and to attack it
+    rate: Strength = 0.05
+
+
+class PrivacySection(Section):
+    """Whatever is left out is as in the `oneshot` section's `main` markets."""
+
+    partition: Partition = "noniid-lds"
+    m: Annotated[int, Field(ge=2)] | None = None
+    epochs: PositiveInt | None = None
+    l1: tuple[Strength, ...] = (1e-3, 3e-3, 1e-2)
+    l2: tuple[Strength, ...] = (0.01, 0.03, 0.1)  # in place of the usual weight decay
+    weight_noise: tuple[Strength, ...] = (0.5, 1.0, 2.0)  # its norm over the clipping bound
+    output_noise: tuple[Strength, ...] = (1.0, 3.0, 10.0)  # its deviation on each logit
+    watermark: Watermark = Watermark()
+
+
+def undefended_market(profile: "Profile", seed: int) -> MarketJob:
+    """The market that is attacked: one of `main`'s, as changed by the `privacy` section."""
+    section, main = profile.privacy, profile.oneshot.main
+    setup = main.model_copy(update={"m": section.m or main.m})
+    case = market_case(profile, setup, section.partition, seed)
+    epochs = section.epochs or profile.oneshot.training.epochs
+    return market_job(profile, case, epochs=epochs, checkpoints=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,18 +78,17 @@ class AuditJob(Job[Audit]):
     weight_noise: float = 0.0  # if any, weights are first clipped to the market's median norm
     output_noise: float = 0.0
 
-    code = ("oneshot/privacy.py",)
-
     def needs(self) -> list[Job]:
         return [self.market]
+
+    def describe(self) -> dict[str, Any]:
+        return self.market.describe() | {"method": "audit"}
 
     def cost(self) -> Cost:
         job, dealt = self.market, _dealt(self.market)
         inferences = 0.9 * dealt + job.m * min(job.test_images or dealt, 0.2 * dealt)
-        samples = int(0.3 * inferences)
-        return Cost(
-            model=job.model[-1], dataset=job.dataset, samples=samples, bytes=int(inferences)
-        )
+        memory = Memory(1, job.batch_size, images=0.2 * dealt)
+        return Cost(job.model[-1], job.dataset, int(0.3 * inferences), int(inferences), memory)
 
     def run(self, work: Workspace) -> None:
         market, splits = work.result(self.market), self.market.splits()
@@ -98,15 +136,17 @@ class WatermarkJob(Job[list[dict[str, Any]]]):
     rate: float
     weight_noise: float = 0.5  # one thief's attempt to remove the mark; another fine-tunes
 
-    code = ("oneshot/watermark.py", "oneshot/privacy.py")
-
     def needs(self) -> list[Job]:
         return [self.market]
+
+    def describe(self) -> dict[str, Any]:
+        return self.market.describe() | {"method": "watermark"}
 
     def cost(self) -> Cost:
         job = self.market
         samples = 2.25 * self.passes * min(self.owners, job.m) * 0.7 * _dealt(job) / job.m
-        return Cost(model=job.model[-1], dataset=job.dataset, samples=int(samples), bytes=2**12)
+        memory = Memory(1, job.batch_size, images=2 * _dealt(job) / job.m)
+        return Cost(job.model[-1], job.dataset, int(samples), 2**12, memory)
 
     def run(self, work: Workspace) -> None:
         market, splits = work.result(self.market), self.market.splits()

@@ -35,3 +35,9 @@ def default_out(profile: str, changes: Mapping[str, Any]) -> Path:
             parts.append(f"{name}{values}")
     root = os.environ.get("FEDLIB_RESULTS") or (checkout() or Path.cwd()) / "results"
     return Path(root) / safe_name("-".join(parts))
+
+
+def is_committed(folder: Path) -> bool:
+    """Whether this is a built-in profile's results folder that came with a checkout."""
+    profile = folder.parent.parent / "fedlib" / "profiles" / f"{folder.name}.yaml"
+    return folder.name != "smoke" and profile.is_file() and (folder / "manifest.json").exists()

@@ -20,7 +20,7 @@ from fedlib.models import build, named_layers
 from fedlib.oneshot.market import Market
 from fedlib.oneshot.training import layer_columns, random_columns, train_clients
 from fedlib.runs import store
-from fedlib.runs.job import Cost, Job, Workspace
+from fedlib.runs.job import Cost, Job, Memory, Workspace
 from fedlib.seeds import stream
 
 FORMAT = 1
@@ -53,8 +53,6 @@ class MarketJob(Job[Market]):
     layers: tuple[str, ...] = ()  # named layers to keep, besides the last
     checkpoints: bool = True  # False keeps representations and predictions only
 
-    code = ("oneshot/training.py",)
-
     def __post_init__(self) -> None:
         names = (self.model,) if isinstance(self.model, str) else tuple(self.model)
         object.__setattr__(self, "model", names)
@@ -64,6 +62,10 @@ class MarketJob(Job[Market]):
         rng = stream(self.seed, "partition", self.partition)
         options: dict[str, Any] = {"k": self.k, "samples": self.samples, "least": self.least}
         return partition(load_dataset(self.dataset), self.partition, self.m, rng, **options)
+
+    def describe(self) -> dict[str, Any]:
+        method = "Oracle" if self.oracle else "market" + ", shared start" * self.shared_start
+        return {"partition": self.partition, "method": method, "clients": self.m, "seed": self.seed}
 
     def cost(self) -> Cost:
         data = load_dataset(self.dataset)
@@ -80,6 +82,7 @@ class MarketJob(Job[Market]):
             dataset=self.dataset,
             samples=int(0.7 * total * self.epochs + 0.3 * inferences),
             bytes=int(models * kept),
+            memory=Memory(models, self.batch_size, images=total + shown),
         )
 
     def run(self, work: Workspace) -> None:

@@ -1,26 +1,44 @@
-"""The job that distils a market with DENSE, round by round."""
+"""DENSE distils a market into one student: the profile's section, the job and its result."""
 
+import math
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import torch
+from pydantic import Field
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fedlib.data import load_dataset
+from fedlib.experiments.markets import PARTITIONS, MarketJob
+from fedlib.experiments.markets.settings import MarketTraining, Models, Partitions
 from fedlib.models import build
 from fedlib.oneshot.dense import Dense, Recipe, Teacher
 from fedlib.oneshot.market import Predictions
 from fedlib.runs import store
-from fedlib.runs.job import Cost, Job, Workspace
-from fedlib.runs.jobs.market import MarketJob
+from fedlib.runs.job import Cost, Job, Memory, Workspace
+from fedlib.runs.profile import Section
 from fedlib.seeds import stream, torch_stream
+
+if TYPE_CHECKING:
+    from fedlib.experiments.profile import Profile
 
 _SHOWN = 256  # synthetic images kept for display
 _GENERATOR = 4  # its rough cost in client models, when its width is chosen to suit theirs
+
+
+class DenseSection(Section):
+    """The defaults are the published ones, apart from the dataset and the model."""
+
+    dataset: str | None = None
+    model: Annotated[Models, Field(max_length=1)] = ("lenet",)  # FedAvg needs a single one
+    m: Annotated[int, Field(ge=2)] = 5
+    partitions: Partitions = PARTITIONS
+    training: MarketTraining = MarketTraining()
+    recipe: Recipe = Recipe()
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,19 +60,21 @@ class DenseJob(Job[Distilled]):
     market: MarketJob
     recipe: Recipe
 
-    code = ("oneshot/dense.py",)
-
     def needs(self) -> list[Job]:
         return [self.market]
+
+    def describe(self) -> dict[str, Any]:
+        return self.market.describe() | {"method": "DENSE"}
 
     def cost(self) -> Cost:
         r, m = self.recipe, self.market.m
         synthesis = r.rounds * r.steps * r.batch * (m + 1 + _GENERATOR)
         distillation = r.passes * r.batch * r.rounds * (r.rounds + 1) / 2 * (1 + 0.3 * m)
         samples = int(synthesis + distillation)
-        return Cost(
-            model=self.market.model[0], dataset=self.market.dataset, samples=samples, bytes=2**21
-        )
+        memory = Memory(
+            2, r.batch, models=m, images=r.rounds * r.batch
+        )  # a teacher and the student
+        return Cost(self.market.model[0], self.market.dataset, samples, 2**21, memory)
 
     def run(self, work: Workspace) -> None:
         market, data = work.result(self.market), load_dataset(self.market.dataset)
@@ -71,7 +91,7 @@ class DenseJob(Job[Distilled]):
             if not len(on.indices):
                 return np.nan
             model.eval()
-            batches = np.array_split(on.indices, -(-len(on.indices) // 256))
+            batches = np.array_split(on.indices, math.ceil(len(on.indices) / 256))
             answers = [model(data.images(batch).to(device)).argmax(dim=1) for batch in batches]
             return on.accuracy(torch.cat(answers).cpu().numpy())
 
@@ -119,3 +139,12 @@ class DenseJob(Job[Distilled]):
             where = f"the {self.market.partition} market with seed {self.market.seed}"
             warnings.warn(f"DENSE diverged on {where}. Lower its rates.", stacklevel=2)
         return result
+
+
+def dense_job(profile: "Profile", partition: str, seed: int) -> DenseJob:
+    """DENSE on one market of the profile's `dense` section."""
+    section = profile.dense
+    fields = section.training.model_dump() | {"checkpoints": True}
+    dataset = section.dataset or profile.dataset
+    market = MarketJob(dataset, seed, partition, section.m, section.model, **fields)
+    return DenseJob(market, section.recipe)

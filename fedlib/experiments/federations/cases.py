@@ -1,0 +1,29 @@
+"""A profile's federations and methods, ready to go into jobs."""
+
+from typing import TYPE_CHECKING, Any
+
+from fedlib.experiments.federations.job import FederationCase
+from fedlib.experiments.federations.settings import FederationSetup
+from fedlib.personal import Method, make_method
+
+if TYPE_CHECKING:
+    from fedlib.experiments.profile import Profile
+
+
+def federation_case(
+    profile: "Profile", setup: FederationSetup, dataset: str, partition: str, seed: int
+) -> FederationCase:
+    """One federation of the setup's size and schedule, with the profile's model."""
+    section = profile.personal
+    fields = setup.model_dump(exclude={"evaluations", "tuned"})
+    fields |= {"model": section.model, "batch_size": section.batch_size}
+    return FederationCase(dataset=dataset, partition=partition, seed=seed, **fields)
+
+
+def tuned_method(
+    profile: "Profile", setup: FederationSetup, dataset: str, name: str, **changes: Any
+) -> Method:
+    """The named method with the profile's settings for this setup, and then any changes."""
+    section = profile.personal
+    settings = {"lr": section.rates.get(dataset, section.lr)} | section.fixed.get(name, {})
+    return make_method(name, **settings | setup.tuned.get(name, {}) | changes)

@@ -1,0 +1,22 @@
+"""Model markets: m clients each train a model and upload it once."""
+
+from fedlib.experiments.markets.cases import (
+    MarketCase,
+    layer_names,
+    market_case,
+    market_job,
+    oracle_job,
+)
+from fedlib.experiments.markets.job import MarketJob
+from fedlib.experiments.markets.settings import PARTITIONS, MarketSetup
+
+__all__ = [
+    "PARTITIONS",
+    "MarketCase",
+    "MarketJob",
+    "MarketSetup",
+    "layer_names",
+    "market_case",
+    "market_job",
+    "oracle_job",
+]

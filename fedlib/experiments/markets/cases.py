@@ -1,0 +1,106 @@
+"""Where a market's results belong in a table, and the job that trains it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fedlib.data import default_k, load_dataset, partition_label
+from fedlib.experiments.markets.job import MarketJob
+from fedlib.experiments.markets.settings import PARTITIONS, MarketSetup
+from fedlib.models import label, named_layers
+from fedlib.oneshot.cluster import clustering_for
+from fedlib.oneshot.select import Settings
+from fedlib.seeds import stream
+
+if TYPE_CHECKING:
+    from fedlib.experiments.profile import Profile
+
+
+@dataclass(frozen=True)
+class MarketCase:
+    """One market and a team size: where a result belongs in a table."""
+
+    dataset: str
+    model: tuple[str, ...]
+    partition: str
+    m: int
+    K: int
+    seed: int
+
+    @classmethod
+    def of(cls, job: MarketJob) -> MarketCase:
+        """The case in which all of a market's models vote."""
+        return cls(job.dataset, job.model, job.partition, job.m, job.m, job.seed)
+
+    def settings(self, **changes: Any) -> Settings:
+        """The paper's DeDES for this partition, with any changes."""
+        return replace(Settings(clustering=clustering_for(self.partition)), **changes)
+
+    def rng(self, purpose: str = "DeDES") -> np.random.Generator:
+        """A fresh stream, so that every notebook finds the same team."""
+        return stream(self.seed, "select", purpose, self.partition)
+
+    def columns(self) -> dict[str, Any]:
+        """The case in the published tables' words."""
+        data = load_dataset(self.dataset)
+        # The paper calls FEMNIST's split by writer noniid-lds.
+        by_writer = (self.dataset, self.partition) == ("femnist", "natural")
+        scheme = "noniid-lds" if by_writer else self.partition
+        return {
+            "dataset": data.name,
+            "model": " + ".join(map(label, self.model)),
+            "partition": partition_label(scheme, default_k(data)),
+            "m": self.m,
+            "K": self.K,
+        }
+
+    def rows(self, metrics: Mapping[str, float], **columns: Any) -> list[dict[str, Any]]:
+        """A row of a tidy table for each metric."""
+        where = self.columns() | columns | {"seed": self.seed}
+        return [where | {"metric": metric, "value": value} for metric, value in metrics.items()]
+
+
+def market_case(profile: Profile, setup: MarketSetup, partition: str, seed: int) -> MarketCase:
+    """One market of a setup, with the dataset, m and K that the setup leaves out filled in."""
+    m, K = profile.oneshot.sizes(setup)
+    return MarketCase(setup.dataset or profile.dataset, setup.model, partition, m, K, seed)
+
+
+def market_job(profile: Profile, case: MarketCase, **changes: Any) -> MarketJob:
+    """The job that trains a case's market as the profile says. `changes` replace its fields.
+
+    A market keeps what any notebook needs of it, so that it is trained only once.
+    """
+    section = profile.oneshot
+
+    def serves(setup: MarketSetup | None) -> bool:
+        other = market_case(profile, setup or section.main, case.partition, case.seed)
+        return replace(other, K=case.K) == case
+
+    fields = section.training.model_dump()
+    if serves(section.main):
+        fields["probabilities"] = True
+    if not serves(section.filtering):
+        fields["validation_images"] = 0
+    if serves(section.layers):
+        fields["layers"] = tuple(name for name in layer_names(case.model) if name != "last_layer")
+    fields |= changes
+    return MarketJob(case.dataset, case.seed, case.partition, case.m, case.model, **fields)
+
+
+def oracle_job(profile: Profile, case: MarketCase) -> MarketJob:
+    """One model of the case's first architecture, trained on all of the clients' data."""
+    if profile.oneshot.shared_oracle and case.partition in PARTITIONS:
+        case = replace(case, partition="homo")
+    bare = {"validation_images": 0, "layers": (), "probabilities": False, "checkpoints": False}
+    return market_job(profile, replace(case, model=case.model[:1]), oracle=True, **bare)
+
+
+def layer_names(model: tuple[str, ...]) -> list[str]:
+    """Figure 4's layers that all of these architectures have."""
+    first, *others = map(named_layers, model)
+    return [name for name in first if all(name in other for other in others)] + ["rnd_layer"]

@@ -1,0 +1,238 @@
+"""One run of a notebook: its settings, its jobs and its outputs."""
+
+import ast
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from fedlib import report
+from fedlib.data import load_dataset
+from fedlib.errors import InputError, plain_warnings, unknown
+from fedlib.experiments.profile import Profile, load_profile, override, section_names
+from fedlib.files import csv_text, safe_name
+from fedlib.report.figures import Picture
+from fedlib.report.page import page
+from fedlib.report.tables import Table
+from fedlib.runs import listing, manifest
+from fedlib.runs.compute import cache_entries, train_missing
+from fedlib.runs.folders import checkout, default_out, is_committed
+from fedlib.runs.job import Job, map_jobs
+from fedlib.runs.machine import WHOLE_RUN, keep_freed_memory
+from fedlib.runs.parameters import parse_value
+from fedlib.runs.provenance import provenance, requirements
+
+
+def start(notebook: str, sections: Sequence[str] = (), **parameters: Any) -> "Run":
+    """Resolve a notebook's parameters against its profile, and set the figure style.
+
+    A parameter that is not None replaces every setting of its name in the profile's `sections`.
+    """
+    for name in _injected():
+        if name not in parameters:
+            raise unknown("parameter", name, parameters)
+    changes = {name: parse_value(name, value) for name, value in parameters.items()}
+    profile, out = load_profile(changes.pop("profile", None)), changes.pop("out", None)
+    profile = override(profile, sections, changes)
+    folder = (Path(out).expanduser() if out else default_out(profile.name, changes)).resolve()
+    committed = folder if not out and is_committed(folder) else None
+    if committed:
+        folder = folder.with_name(f"{folder.name}-draft")
+    if dry_run := listing.current.get():
+        dry_run.profile = profile
+        if not dry_run.has_jobs_cell:
+            raise listing.Listed(dry_run)
+    else:
+        manifest.read(folder)  # a folder that cannot take the results should fail before training
+    if WHOLE_RUN in os.environ:
+        keep_freed_memory()
+    report.use_style()
+    plain_warnings()
+    return Run(notebook, sections, profile, changes, folder, committed)
+
+
+def _injected() -> list[str]:
+    """The names that papermill set. It only warns of a misspelt one, and leaves no other trace."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    cells = shell.user_ns.get("In", []) if shell else []
+    return [
+        node.id
+        for cell in cells
+        if cell.startswith("# Parameters\n")
+        for node in ast.walk(ast.parse(cell))
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+    ]
+
+
+class Run:
+    """One run of a notebook. Nothing reaches `out` until `finish`.
+
+    Attributes:
+        profile: The settings, with the parameters applied.
+        parameters: The parameters as values: `false` is False and `1e-3` a number.
+        out: The results folder.
+    """
+
+    def __init__(
+        self,
+        notebook: str,
+        sections: Sequence[str],
+        profile: Profile,
+        parameters: dict[str, Any],
+        out: Path,
+        committed: Path | None = None,
+    ) -> None:
+        self.profile, self.parameters, self.out = profile, parameters, out
+        self._notebook, self._sections, self._began = notebook, sections, time.monotonic()
+        self._files: dict[str, bytes] = {}
+        self._outputs: dict[str, dict[str, str]] = {}
+        self._datasets: set[str] = set()
+        self._committed = committed  # the folder that `out` is a draft of
+        self._read: dict[str, str | None] = {}
+        self._trained_on: dict[str, str] = {}  # by job
+        self._trained = 0
+
+    def __repr__(self) -> str:
+        return f"<{self._notebook} under the {self.profile.name} profile>"
+
+    def only_parts(self, jobs: Mapping[str, Any]) -> dict[str, Any]:
+        """Empty those parts of `jobs` that the parameter `parts`, a name or a list, leaves out."""
+        asked = self.parameters.get("parts") or list(jobs)
+        asked = asked if isinstance(asked, list) else str(asked).replace(",", " ").split()
+        for name in asked:
+            if name not in jobs:
+                raise unknown("part", name, jobs)
+        return {name: part if name in asked else {} for name, part in jobs.items()}
+
+    def compute(self, jobs: Any) -> Any:
+        """The results of jobs in any nesting of dicts and lists, in the same nesting.
+
+        They come from the cache, or are computed in parallel.
+        """
+        flat: list[Job[Any]] = []
+
+        def note(job: Job[Any]) -> Job[Any]:
+            flat.append(job)
+            return job
+
+        jobs = map_jobs(note, jobs)  # lists now, so that they can be walked again
+        if dry_run := listing.current.get():
+            dry_run.jobs += flat
+            raise listing.Listed(dry_run)
+        entries = cache_entries(flat)
+        self._trained += len(train_missing(entries, self._notebook))
+        self._datasets |= {job.cost().dataset for job in flat}
+        self._trained_on |= {repr(entry.job): entry.trained_on() for entry in entries}
+        distinct = {entry.folder: entry for entry in entries}
+        loaded = {folder: entry.load() for folder, entry in distinct.items()}
+        results = (loaded[entry.folder] for entry in entries)
+        return map_jobs(lambda job: next(results), jobs)
+
+    def table(
+        self,
+        id: str,
+        tidy: pd.DataFrame,
+        caption: str,
+        rows: Sequence[str] | None = None,
+        columns: str | Sequence[str] | None = None,
+        digits: int = 2,
+    ) -> Table:
+        """Keep a table: tidy as CSV, and as a paper would print it in Markdown and LaTeX.
+
+        Each cell holds the mean of `value` over seeds. Without `rows`, `columns` print as they are.
+        """
+        table = Table.of(id, tidy, caption, rows, columns, digits)
+        texts = {"csv": csv_text(tidy), "md": table.markdown(), "tex": table.latex()}
+        self._keep(id, "table", caption, {f"tables/{id}.{k}": v.encode() for k, v in texts.items()})
+        return table
+
+    def figure(self, id: str, fig: Figure, plotted: pd.DataFrame | None, caption: str) -> Picture:
+        """Keep a figure with its plotted numbers, or None if `table` keeps them under this id."""
+        picture = Picture.of(fig, caption)
+        files = {f"figures/{id}.png": picture.png, f"figures/{id}.pdf": picture.pdf}
+        if plotted is not None:
+            files[f"tables/{id}.csv"] = csv_text(plotted).encode()
+        self._keep(id, "figure", caption, files)
+        return picture
+
+    def tables(self, ids: Iterable[str]) -> dict[str, pd.DataFrame]:
+        """Those of these tables that finished notebooks have written.
+
+        A draft folder falls back on the committed one. The manifest marks this notebook's outputs
+        as stale once one of the tables changes in `out`.
+        """
+        ids, tables = list(ids), {}
+        self._read |= dict.fromkeys(ids)
+        for folder in filter(None, [self._committed, self.out]):
+            for id in manifest.origins(manifest.read(folder)).keys() & ids:
+                path = folder / "tables" / f"{id}.csv"
+                if path.exists():
+                    text = path.read_bytes().decode()
+                    tables[id] = pd.read_csv(StringIO(text))
+                    self._read[id] = manifest.table_checksum(text) if folder == self.out else None
+        return tables
+
+    def origins(self, ids: Iterable[str]) -> dict[str, dict[str, Any]]:
+        """The notebook, profile, parameters, seeds and data behind each of `tables(ids)`."""
+        found: dict[str, dict[str, Any]] = {}
+        for folder in filter(None, [self._committed, self.out]):
+            found |= manifest.origins(manifest.read(folder))
+        return {id: found[id] for id in ids if id in found}
+
+    def _keep(self, id: str, kind: str, caption: str, files: dict[str, bytes]) -> None:
+        if safe_name(id) != id:
+            raise InputError(f"{id!r} cannot name a file. Use letters, digits and underscores.")
+        self._files |= files
+        self._outputs.setdefault(id, {})[kind] = caption
+
+    def finish(self) -> None:
+        """Write the outputs, the manifest and the index page, and say where they went."""
+        datasets = [load_dataset(name) for name in sorted(self._datasets or [self.profile.dataset])]
+        settings = self.profile.model_dump(
+            mode="json", include={"dataset", *section_names(self._sections)}
+        )
+        given = {name: value for name, value in self.parameters.items() if value is not None}
+        record = {
+            "profile": self.profile.name,
+            "parameters": _portable(given),
+            "seeds": list(self.profile.seeds),
+            "settings": _portable(settings),
+            "data": {dataset.name: dataset.checksum for dataset in datasets},
+            "outputs": self._outputs,
+            "read": self._read,
+            "jobs": len(self._trained_on),
+            "trained": self._trained,
+            "trained_on": dict(sorted(Counter(self._trained_on.values()).items())),
+            **provenance(),
+            "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+            "seconds": round(time.monotonic() - self._began, 1),
+        }
+        files = self._files | {"requirements.txt": requirements().encode()}
+        whole = WHOLE_RUN in os.environ and "parts" not in given
+        manifest.add_record(self.out, self._notebook, record, files, page, keep_earlier=not whole)
+        root = checkout() or Path.cwd()
+        shown = self.out.relative_to(root) if self.out.is_relative_to(root) else self.out
+        print(
+            f"Wrote {', '.join(self._outputs) or 'the manifest'} to {shown}: open its index.html."
+        )
+        if self._committed:
+            print(f"The committed {self._committed.name} results are unchanged.")
+
+
+def _portable(value: Any) -> Any:
+    """Plain values, with files by name only: a manifest is shared, and a checksum says which."""
+    if isinstance(value, Mapping):
+        return {str(name): _portable(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_portable(item) for item in value]
+    if isinstance(value, str | Path):
+        return Path(value).name if Path(value).is_absolute() or ".npz" in str(value) else str(value)
+    return value if isinstance(value, bool | int | float | None) else repr(value)

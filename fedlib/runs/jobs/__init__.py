@@ -1,1 +1,0 @@
-"""The kinds of training job, each a frozen spec."""

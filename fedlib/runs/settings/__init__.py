@@ -1,1 +1,0 @@
-"""The schema of each section of a profile."""
