@@ -6,23 +6,44 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
 import yaml
 
 ROOT = Path(__file__).parents[1]
-LAYERS = [
-    {"errors", "files", "seeds"},
-    {"data", "models"},
-    {"cohort"},
-    {"oneshot", "personal"},
-    {"runs", "report"},
-    {"own"},
-    {"cli", "__init__"},
-]
-# A run writes reports, and some reports describe a run's jobs.
-PARTNERS = {"runs": {"report"}, "report": {"runs"}}
+BASE = {"aliases", "errors", "files", "seeds"}
+MACHINERY = BASE | {"data", "models", "cohort"}
+METHODS = MACHINERY | {"oneshot", "personal"}
+NOTEBOOKS = METHODS | {"report", "runs", "experiments"}
+MAY_IMPORT = {
+    **dict.fromkeys(BASE, frozenset({"errors"})),
+    "data": BASE,
+    "models": BASE,
+    "cohort": MACHINERY,
+    "oneshot": MACHINERY,
+    "personal": MACHINERY,
+    "report": BASE,
+    "runs": MACHINERY,
+    "experiments": NOTEBOOKS,
+    "userfiles": NOTEBOOKS,
+    "legacy": NOTEBOOKS | {"userfiles"},
+    "cli": NOTEBOOKS | {"userfiles"},
+    "__init__": BASE | {"userfiles"},
+}
+
+
+def imported_parts(path):
+    """The parts of fedlib that a file imports, in functions and for type checking too."""
+    package = ".".join(path.relative_to(ROOT).parts[:-1])
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            source = "." * getattr(node, "level", 0) + (getattr(node, "module", None) or "")
+            for alias in node.names:
+                name = f"{resolve_name(source, package)}.{alias.name}" if source else alias.name
+                if name.startswith("fedlib."):
+                    yield name.split(".")[1]
 
 
 def test_the_conda_environment_matches_pyproject():
@@ -35,15 +56,14 @@ def test_the_conda_environment_matches_pyproject():
     assert environment["channels"] == ["conda-forge", "nodefaults"]
 
 
-@pytest.mark.parametrize("layer", range(1, len(LAYERS) - 1))
-def test_imports_run_one_way(layer):
-    below = set().union(*LAYERS[:layer])
-    for package in LAYERS[layer]:
-        for path in (ROOT / "fedlib" / package).rglob("*.py"):
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "fedlib":
-                    used = node.module.split(".")[1:2] or [alias.name for alias in node.names]
-                    assert set(used) <= below | {package} | PARTNERS.get(package, set()), path
+def test_imports_run_one_way():
+    """In particular, `runs` and `report` import neither each other nor a paper's methods."""
+    wrong = []
+    for path in sorted((ROOT / "fedlib").rglob("*.py")):
+        part = path.relative_to(ROOT / "fedlib").parts[0].removesuffix(".py")
+        allowed = MAY_IMPORT[part] | {part}
+        wrong += [(path.name, part, used) for used in imported_parts(path) if used not in allowed]
+    assert wrong == []
 
 
 def test_the_wheel_carries_its_notebooks_and_runs_them(tmp_path):

@@ -43,8 +43,11 @@ def override(profile: Profile, sections: Sequence[str], changes: Mapping[str, An
 
     A section such as "oneshot.ensembles" names the setup that K is meant for. Other changes reach
     all of `oneshot`, so that notebooks given the same changes still share their markets.
+    `row` keeps one row of Table 6.
     """
     names = section_names(sections)
+    if "oneshot" in names and changes.get("row") is not None:
+        profile = profile.model_copy(update={"oneshot": profile.oneshot.with_row(changes["row"])})
     settings, K = changed_settings(profile, names, changes), changes.get("K")
     if "oneshot" in names and type(K) is int and K > 0:
         settings["oneshot"] = changed_settings(profile, names, {**changes, "K": None})["oneshot"]

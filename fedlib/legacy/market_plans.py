@@ -19,9 +19,7 @@ Markets = dict[MarketCase, MarketJob]
 def market(
     profile: Profile, setup: MarketSetup, partition: str, seed: int, **changes: Any
 ) -> MarketJob:
-    return market_job(
-        profile, market_case(profile, setup or profile.oneshot.main, partition, seed), **changes
-    )
+    return market_job(profile, market_case(profile, setup, partition, seed), **changes)
 
 
 def markets(profile: Profile, *setups: MarketSetup | None, **changes: Any) -> Markets:

@@ -1,4 +1,4 @@
-"""A job's cache key: its fields, its data's checksum, the kind of device and the code it reaches."""
+"""A job's cache key: its fields, its data's checksum, the kind of device and its code."""
 
 import dataclasses
 import hashlib

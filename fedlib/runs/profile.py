@@ -21,7 +21,7 @@ from fedlib.errors import InputError, unknown
 from fedlib.runs.parameters import read_yaml
 
 FOLDER = Path(__file__).parents[1] / "profiles"
-NAMES = ("smoke", "quick", "standard", "paper")
+NAMES = tuple(sorted(path.stem for path in FOLDER.glob("*.yaml")))
 _MOST_SEEDS = 1000
 
 

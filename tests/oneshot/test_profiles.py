@@ -8,6 +8,7 @@ from fedlib.runs.plans import oneshot as plan
 
 from fedlib import report
 from fedlib.data.sources import LABELS
+from fedlib.experiments.markets import cases
 from fedlib.experiments.markets.settings import OneshotSection
 from fedlib.experiments.profile import load_profile, override
 from fedlib.oneshot import Settings
@@ -21,7 +22,7 @@ COLUMNS = ["dataset", "model", "partition", "m", "K"]
 def paper(monkeypatch):
     """The paper profile, with datasets that have a name and need no download."""
     monkeypatch.setattr(
-        plan, "load_dataset", lambda name: SimpleNamespace(name=LABELS[name], classes=0)
+        cases, "load_dataset", lambda name: SimpleNamespace(name=LABELS[name], classes=0)
     )
     return load_profile("paper")
 

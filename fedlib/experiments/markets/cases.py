@@ -64,8 +64,11 @@ class MarketCase:
         return [where | {"metric": metric, "value": value} for metric, value in metrics.items()]
 
 
-def market_case(profile: Profile, setup: MarketSetup, partition: str, seed: int) -> MarketCase:
-    """One market of a setup, with the dataset, m and K that the setup leaves out filled in."""
+def market_case(
+    profile: Profile, setup: MarketSetup | None, partition: str, seed: int
+) -> MarketCase:
+    """One market of a setup, with its dataset, m and K filled in. None stands for `main`."""
+    setup = setup or profile.oneshot.main
     m, K = profile.oneshot.sizes(setup)
     return MarketCase(setup.dataset or profile.dataset, setup.model, partition, m, K, seed)
 
@@ -78,7 +81,7 @@ def market_job(profile: Profile, case: MarketCase, **changes: Any) -> MarketJob:
     section = profile.oneshot
 
     def serves(setup: MarketSetup | None) -> bool:
-        other = market_case(profile, setup or section.main, case.partition, case.seed)
+        other = market_case(profile, setup, case.partition, case.seed)
         return replace(other, K=case.K) == case
 
     fields = section.training.model_dump()

@@ -120,6 +120,15 @@ class OneshotSection(Section):
         each, (main, _) = self.training.samples, self.sizes(self.main)
         return each and max(1, each * main // m)
 
+    def with_row(self, row: object) -> Self:
+        """Keep one row of Table 6, counted from 1."""
+        if type(row) is not int or not 1 <= row <= len(self.ensembles):
+            rows = len(self.ensembles)
+            raise InputError(
+                f"row is {row!r}, but oneshot.ensembles has {rows} rows. Give 1 to {rows}."
+            )
+        return self.model_copy(update={"ensembles": (self.ensembles[row - 1],)})
+
     def with_team_size(self, K: int | None, used: Collection[str]) -> Self:
         """Give K to the used setups that have so many clients. Smaller ones keep their own K.
 
