@@ -27,9 +27,9 @@ def cache_root() -> Path:
     return user_cache()
 
 
-def writable_cache() -> Path:
-    """`cache_root`, after checking that files can be made in it."""
-    root = cache_root()
+def writable_cache(folder: str = "") -> Path:
+    """`cache_root` or a folder of it, after checking that files can be made there."""
+    root = cache_root() / folder
     try:
         root.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=root).close()

@@ -71,9 +71,8 @@ class DenseJob(Job[Distilled]):
         synthesis = r.rounds * r.steps * r.batch * (m + 1 + _GENERATOR)
         distillation = r.passes * r.batch * r.rounds * (r.rounds + 1) / 2 * (1 + 0.3 * m)
         samples = int(synthesis + distillation)
-        memory = Memory(
-            2, r.batch, models=m, images=r.rounds * r.batch
-        )  # a teacher and the student
+        # The graphs of one teacher and of the student are held at once.
+        memory = Memory(2, r.batch, models=m, images=r.rounds * r.batch)
         return Cost(self.market.model[0], self.market.dataset, samples, 2**21, memory)
 
     def run(self, work: Workspace) -> None:

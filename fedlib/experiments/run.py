@@ -1,8 +1,5 @@
 """One run of a notebook: its settings, its jobs and its outputs."""
 
-import ast
-import os
-import sys
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,11 +19,11 @@ from fedlib.files import csv_text, safe_name
 from fedlib.report.figures import Picture
 from fedlib.report.page import page
 from fedlib.report.tables import Table
-from fedlib.runs import listing, manifest
+from fedlib.runs import kernel, listing, manifest
 from fedlib.runs.compute import cache_entries, train_missing
 from fedlib.runs.folders import checkout, default_out, is_committed
 from fedlib.runs.job import Job, map_jobs
-from fedlib.runs.machine import WHOLE_RUN, keep_freed_memory
+from fedlib.runs.machine import keep_freed_memory
 from fedlib.runs.parameters import parse_value
 from fedlib.runs.provenance import provenance, requirements
 
@@ -36,14 +33,15 @@ def start(notebook: str, sections: Sequence[str] = (), **parameters: Any) -> "Ru
 
     A parameter that is not None replaces every setting of its name in the profile's `sections`.
     """
-    for name in _injected():
+    for name in kernel.injected_names():
         if name not in parameters:
             raise unknown("parameter", name, parameters)
     changes = {name: parse_value(name, value) for name, value in parameters.items()}
     profile, out = load_profile(changes.pop("profile", None)), changes.pop("out", None)
     profile = override(profile, sections, changes)
     folder = (Path(out).expanduser() if out else default_out(profile.name, changes)).resolve()
-    committed = folder if not out and is_committed(folder) else None
+    # An executed copy names its folder in `out`, and may be opened and run by hand.
+    committed = folder if is_committed(folder) and (not out or kernel.is_interactive()) else None
     if committed:
         folder = folder.with_name(f"{folder.name}-draft")
     if dry_run := listing.current.get():
@@ -52,24 +50,11 @@ def start(notebook: str, sections: Sequence[str] = (), **parameters: Any) -> "Ru
             raise listing.Listed(dry_run)
     else:
         manifest.read(folder)  # a folder that cannot take the results should fail before training
-    if WHOLE_RUN in os.environ:
+    if kernel.is_ours():
         keep_freed_memory()
     report.use_style()
     plain_warnings()
     return Run(notebook, sections, profile, changes, folder, committed)
-
-
-def _injected() -> list[str]:
-    """The names that papermill set. It only warns of a misspelt one, and leaves no other trace."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    cells = shell.user_ns.get("In", []) if shell else []
-    return [
-        node.id
-        for cell in cells
-        if cell.startswith("# Parameters\n")
-        for node in ast.walk(ast.parse(cell))
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-    ]
 
 
 class Run:
@@ -216,7 +201,7 @@ class Run:
             "seconds": round(time.monotonic() - self._began, 1),
         }
         files = self._files | {"requirements.txt": requirements().encode()}
-        whole = WHOLE_RUN in os.environ and "parts" not in given
+        whole = kernel.is_ours() and "parts" not in given
         manifest.add_record(self.out, self._notebook, record, files, page, keep_earlier=not whole)
         root = checkout() or Path.cwd()
         shown = self.out.relative_to(root) if self.out.is_relative_to(root) else self.out

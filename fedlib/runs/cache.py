@@ -26,6 +26,7 @@ from fedlib.runs.machine import claimed_device, hardware, keep_freed_memory, one
 from fedlib.runs.store import Damaged
 
 FORMAT = 1
+FOLDER = f"jobs-v{FORMAT}"
 
 
 @cache
@@ -59,7 +60,7 @@ class CacheEntry:
     def of(cls, job: Job[Any], root: Path, device: str | None = None) -> "CacheEntry":
         needs = tuple(cls.of(other, root, device) for other in job.needs())
         if job.cacheable() and all(entry.cached for entry in needs):
-            return cls(job, root / f"jobs-v{FORMAT}" / key(job, device), needs)
+            return cls(job, root / FOLDER / key(job, device), needs)
         return cls(job, _scratch() / uuid.uuid4().hex, needs, cached=False)
 
     @property

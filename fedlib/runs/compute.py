@@ -13,7 +13,7 @@ from fedlib.data import load_dataset
 from fedlib.files import cache_root, writable_cache
 from fedlib.models import build, flops
 from fedlib.runs import keys, machine, workers
-from fedlib.runs.cache import CacheEntry, fill, fill_on_worker
+from fedlib.runs.cache import FOLDER, CacheEntry, fill, fill_on_worker
 from fedlib.runs.job import Job
 from fedlib.seeds import stream
 
@@ -62,7 +62,7 @@ def train_missing(entries: Iterable[CacheEntry], label: str) -> list[CacheEntry]
     if not missing:
         return []
     if any(entry.cached for entry in missing):
-        writable_cache()
+        writable_cache(FOLDER)
     sizes = {entry.folder: job_flops(entry.job) for entry in missing}
     done: set[Path] = set()
     title = f"{label} ({len(missing)} job{'s' * (len(missing) > 1)})"

@@ -1,23 +1,32 @@
 """What a reproduction would cost on this machine, from a short calibration."""
 
+import math
 import time
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fedlib.cohort import Network, Pool, cohort_size, default_device, sgd, train
 from fedlib.data import load_dataset
+from fedlib.errors import RunFailed
 from fedlib.files import csv_text
 from fedlib.models import build
 from fedlib.runs import machine
+from fedlib.runs.cache import CacheEntry
 from fedlib.runs.compute import in_order
+from fedlib.runs.job import Cost
 from fedlib.runs.reproduce import Task
 from fedlib.seeds import stream
 
 _BATCH = 32
 _SECONDS = 1.0
+_COLUMNS = [
+    *("notebook", "job", "dataset", "model", "samples", "cached", "seconds", "megabytes"),
+    *("partition", "method", "clients", "seed", "memory_mb"),
+]
 
 
 def dry_run(tasks: Sequence[Task]) -> tuple[str, str]:
@@ -28,6 +37,7 @@ def dry_run(tasks: Sequence[Task]) -> tuple[str, str]:
     return csv_text(jobs), (
         f"{len(jobs)} jobs, {jobs['cached'].sum()} of them cached. Training the rest needs about "
         f"{duration} on {workers} worker(s) and {jobs['megabytes'].sum():,.0f} MB of disk. "
+        f"The largest job holds about {max(jobs['memory_mb'], default=0):,} MB in memory. "
         "Analysis and drawing come on top."
     )
 
@@ -36,29 +46,53 @@ def estimate(tasks: Sequence[Task]) -> pd.DataFrame:
     """Every job once, under the first notebook to need it, with its time and disk to come."""
     rows = {}
     for task in tasks:
-        for entry in (entry for wave in in_order(task.jobs()) for entry in wave):
-            if entry.folder not in rows:
-                cost, cached = entry.job.cost(), entry.whole()
-                rows[entry.folder] = (
-                    *(task.notebook.name, entry.folder.name, load_dataset(cost.dataset).name),
-                    *(cost.model, round(cost.samples), cached),
-                    0 if cached else round(cost.samples / speed(cost.model, cost.dataset), 1),
-                    0 if cached else round(cost.bytes / 1e6, 1),
-                )
-    columns = ["notebook", "job", "dataset", "model", "samples", "cached", "seconds", "megabytes"]
-    return pd.DataFrame(list(rows.values()), columns=columns)
+        if task.listing.failure:
+            raise RunFailed(f"{task.notebook.name} failed with {task.listing.failure}.")
+        for wave in in_order(task.jobs()):
+            for entry in (entry for entry in wave if entry.folder not in rows):
+                rows[entry.folder] = _row(entry) | {"notebook": task.notebook.name}
+    return pd.DataFrame(list(rows.values()), columns=_COLUMNS)
+
+
+def _row(entry: CacheEntry) -> dict[str, Any]:
+    cost, cached = entry.job.cost(), entry.whole()
+    return entry.job.describe() | {
+        "job": entry.folder.name if entry.cached else f"{type(entry.job).__name__}-uncached",
+        "dataset": load_dataset(cost.dataset).name,
+        "model": cost.model,
+        "samples": round(cost.samples),
+        "cached": cached,
+        "seconds": 0 if cached else round(cost.samples / speed(cost.model, cost.dataset), 1),
+        "megabytes": 0 if cached else round(cost.bytes / 1e6, 1),
+        "memory_mb": math.ceil(memory(cost) / 1e6),
+    }
+
+
+def memory(cost: Cost) -> float:
+    """The bytes of a job's tensors at their peak, on this machine's device."""
+    net, held = _network(cost.model, cost.dataset), cost.memory
+    cohort = min(held.clients, cohort_size(net, held.batch))
+    in_training = 3 * net.activations * held.batch + 8 * net.size  # as `cohort_size` counts
+    image = math.prod(load_dataset(cost.dataset).shape)
+    return 4 * (cohort * in_training + held.models * net.size + held.images * image)
+
+
+@cache
+def _network(model: str, dataset: str) -> Network:
+    data = load_dataset(dataset)
+    module = build(model, data.shape, data.classes, stream(0))
+    return Network(module, data.images(np.arange(2)).to(default_device()))
 
 
 @cache
 def speed(model: str, dataset: str) -> float:
     """The samples per second at which one worker trains this model."""
-    data, device = load_dataset(dataset), default_device()
+    data, net = load_dataset(dataset), _network(model, dataset)
     shard = np.arange(2 * _BATCH) % len(data)
-    pool = Pool(data.images(shard).to(device), data.labels(shard).to(device))
-    module = build(model, data.shape, data.classes, stream(0))
-    net = Network(module, pool.x)
+    pool = Pool(data.images(shard).to(net.device), data.labels(shard).to(net.device))
     clients = min(10, cohort_size(net, _BATCH))
-    models, rngs = net.flatten(module).expand(clients, -1), [stream(0, i) for i in range(clients)]
+    models = net.flatten(net.template).expand(clients, -1)
+    rngs = [stream(0, client) for client in range(clients)]
 
     def seconds(updates: int) -> float:
         began, shards = time.perf_counter(), [shard] * clients

@@ -21,7 +21,6 @@ from tqdm import tqdm
 from fedlib.cohort.devices import default_device, deterministic, torch_threads
 from fedlib.errors import InputError
 
-WHOLE_RUN = "FEDLIB_WHOLE_RUN"  # set in the kernels that we start, which run every cell once
 _WORKER_BYTES = 2 * 2**30
 
 

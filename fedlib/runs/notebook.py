@@ -18,8 +18,8 @@ from nbclient.exceptions import DeadKernelError
 from fedlib.errors import InputError, RunFailed, unknown
 from fedlib.files import atomic
 from fedlib.runs.folders import notebook_folder
+from fedlib.runs.kernel import WHOLE_RUN
 from fedlib.runs.listing import Listing, run_cells
-from fedlib.runs.machine import WHOLE_RUN
 
 
 class _ThisPython(AsyncKernelManager):
@@ -72,7 +72,8 @@ class Notebook:
                 raise unknown(f"parameter of {self.name}", name, self.parameters)
         ends = [i for i, tags in enumerate(self.tags) if "jobs" in tags]
         listing = Listing(bool(ends), any("alone" in tags for tags in self.tags))
-        if not ends and "profile" in self.parameters:  # no tag says where such a notebook starts
+        if not ends and "profile" in self.parameters:
+            # 0.1.0's notebooks have no tag, and their settings too are checked before training.
             ends = [i for i, source in enumerate(self.code) if "start(" in source][:1]
         cells: list[str | Mapping[str, Any]] = []
         for i in range(max(ends, default=-1) + 1):

@@ -98,9 +98,9 @@ def _parse(source: bytes) -> ast.Module:
     """Without what cannot shape a result: docstrings, and the text of errors and warnings."""
     tree = ast.parse(source)
     for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            node.body = [part for part in node.body if not _is_docstring(part)]
         match node:
-            case ast.Expr(value=ast.Constant()):
-                node.value = ast.Constant("")
             case (
                 ast.Raise(exc=ast.Call() as call)
                 | ast.Expr(value=ast.Call(func=ast.Attribute(attr="warn")) as call)
@@ -109,6 +109,10 @@ def _parse(source: bytes) -> ast.Module:
             case ast.ClassDef():  # `Job[Market]` derives from Job alone
                 node.bases = [b.value if isinstance(b, ast.Subscript) else b for b in node.bases]
     return tree
+
+
+def _is_docstring(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
 class _Outline(NamedTuple):
@@ -137,7 +141,7 @@ def _outline(source: bytes, package: str) -> _Outline:
             case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
                 outline.definitions[name].append(node)
                 outline.statements.append(node)
-            case ast.Import() | ast.ImportFrom() | ast.Expr(value=ast.Constant()):
+            case ast.Import() | ast.ImportFrom():
                 pass
             case _:  # it runs on import and may define or change anything, so it is always followed
                 outline.definitions[""].append(node)

@@ -117,7 +117,8 @@ class PersonalJob(Job[History]):
 
     def describe(self) -> dict[str, Any]:
         where = {name: getattr(self.case, name) for name in ("partition", "clients", "seed")}
-        return where | {"method": self.method.label}
+        settings = " ".join(f"{name}={value}" for name, value in vars(self.method).items())
+        return where | {"method": f"{self.method.label} ({settings})"}
 
     def cost(self) -> Cost:
         case, splits = self.case, self.case.splits()
