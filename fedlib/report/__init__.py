@@ -1,17 +1,27 @@
-"""Tables, figures and intervals, in one style."""
+"""Tables, figures, the ledger of claims and the page, in one style. It knows no paper or job."""
 
-from fedlib.report.figures import PALETTE, band, colour, panels, plain, use_style
+from fedlib.report.comparison import compare
+from fedlib.report.figures import Picture
+from fedlib.report.folder import Folder
+from fedlib.report.guide import Guide
 from fedlib.report.intervals import interval
-from fedlib.report.tables import published, setting
+from fedlib.report.page import page
+from fedlib.report.style import PALETTE, colour, palette, panels, plain, use_style
+from fedlib.report.tables import Table, setting
 
 __all__ = [
     "PALETTE",
-    "band",
+    "Folder",
+    "Guide",
+    "Picture",
+    "Table",
     "colour",
+    "compare",
     "interval",
+    "page",
+    "palette",
     "panels",
     "plain",
-    "published",
     "setting",
     "use_style",
 ]

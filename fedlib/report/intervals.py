@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from math import nan
+from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
@@ -14,6 +15,10 @@ def interval(values: Iterable[float]) -> tuple[float, float, float]:
     if len(sample) < 2:
         return float(sample[0]) if len(sample) else nan, nan, nan
     with np.errstate(invalid="ignore"):  # an infinite value has no spread
-        mean, error = float(sample.mean()), sample.std(ddof=1) / np.sqrt(len(sample))
-    half = float(stdtrit(len(sample) - 1, 0.975) * error)
+        mean, half = float(sample.mean()), float(half_width(sample.std(ddof=1), len(sample)))
     return mean, mean - half, mean + half
+
+
+def half_width(deviation: Any, count: Any) -> Any:
+    """Half of that interval, from sample deviations and sizes."""
+    return stdtrit(count - 1, 0.975) * (deviation / np.sqrt(count))

@@ -1,42 +1,20 @@
 """Tidy results as a paper would print them, beside the published values."""
 
 import html
+import json
 import math
-import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from fedlib.errors import unknown
+from fedlib.report import markup
 from fedlib.report.intervals import interval
 
-_PUBLISHED = Path(__file__).parent / "published"
-_SETTING = ("dataset", "model", "partition", "clients", "m", "K", "metric")
-_LATEX = {
-    **{character: "\\" + character for character in "&%$#_{}"},
-    **{character: f"${character}$" for character in "<>|"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
-    **{"±": r"$\pm$", "×": r"$\times$", "≥": r"$\geq$", "≤": r"$\leq$", "−": "$-$", "†": r"\dag{}"},
-    **{"[": "{[}", "]": "{]}", "*": "{*}", "\n": " ", "→": r"$\to$", "≈": r"$\approx$"},
-}
-
-
-def published_ids() -> list[str]:
-    """The tables that the papers printed."""
-    return sorted(path.stem for path in _PUBLISHED.glob("*.csv"))
-
-
-def published(id: str) -> pd.DataFrame:
-    """A table as its paper printed it, in tidy form."""
-    if id not in published_ids():
-        raise unknown("published table", id, published_ids())
-    return pd.read_csv(_PUBLISHED / f"{id}.csv")
+FORMAT = 1
+SETTING = ("dataset", "model", "partition", "clients", "m", "K")  # the columns that say what ran
 
 
 def setting(frame: pd.DataFrame) -> str:
@@ -66,12 +44,12 @@ class Table:
     @classmethod
     def of(
         cls,
-        id: str,
         tidy: pd.DataFrame,
         caption: str,
         rows: Sequence[str] | None,
         columns: str | Sequence[str] | None,
         digits: int = 2,
+        published: pd.DataFrame | None = None,
     ) -> "Table":
         """Pivot a tidy frame. Without `rows`, its `columns` are printed as they are."""
         across = [columns] if isinstance(columns, str) else list(columns or ())
@@ -81,7 +59,7 @@ class Table:
             body = [[_cell(value, digits) for value in row] for row in shown]
             return cls([str(name) for name in tidy], body, len(tidy.columns), caption)
 
-        tidy = tidy.assign(seed=tidy.get("seed", 0), published=_published_values(id, tidy))
+        tidy = tidy.assign(seed=tidy.get("seed", 0), published=_published_values(tidy, published))
         down = _with_varying_settings(tidy, list(rows), across)
         cells: dict[tuple[str, ...], dict[str, str]] = {}
         for keys, group in tidy.groupby(down + across, sort=False, dropna=False):
@@ -94,40 +72,35 @@ class Table:
             caption += " Mean ± half the 95% interval over seeds."
         return cls(down + header, body, len(down), caption)
 
+    def files(self, id: str) -> dict[str, bytes]:
+        """What a results folder keeps of it, by path. The page reads the cells from the JSON."""
+        cells = json.dumps({"format": FORMAT, **vars(self)}, ensure_ascii=False) + "\n"
+        texts = {"md": self.markdown(), "tex": self.latex(), "json": cells}
+        return {f"tables/{id}.{suffix}": text.encode() for suffix, text in texts.items()}
+
     def markdown(self) -> str:
         def line(cells: Sequence[str]) -> str:
-            return "| " + " | ".join(map(_markdown, cells)) + " |"
+            return "| " + " | ".join(map(markup.markdown, cells)) + " |"
 
         rule = "|" + "---|" * self.labels + "--:|" * (len(self.header) - self.labels)
-        lines = [_markdown(self.caption), "", line(self.header), rule, *map(line, self.body)]
-        return "\n".join(lines) + "\n"
+        lines = [markup.markdown(self.caption), "", line(self.header), rule]
+        return "\n".join([*lines, *map(line, self.body)]) + "\n"
 
     def latex(self) -> str:
         def line(cells: Sequence[str]) -> str:
-            return " & ".join(map(_latex, cells)) + r" \\"
+            return " & ".join(map(markup.latex, cells)) + r" \\"
 
         alignment = "l" * self.labels + "r" * (len(self.header) - self.labels)
         lines = [
             r"% Needs \usepackage{booktabs,adjustbox}",
             r"\begin{table}",
-            rf"\centering\caption{{{_latex(self.caption)}}}",
+            rf"\centering\caption{{{markup.latex(self.caption)}}}",
             r"\begin{adjustbox}{max width=\linewidth,max totalheight=0.85\textheight}",
             rf"\begin{{tabular}}{{{alignment}}}",
             *(r"\toprule", line(self.header), r"\midrule", *map(line, self.body), r"\bottomrule"),
             *(r"\end{tabular}", r"\end{adjustbox}", r"\end{table}"),
         ]
         return "\n".join(lines) + "\n"
-
-    @classmethod
-    def from_markdown(cls, text: str) -> "Table":
-        """The inverse of `markdown`."""
-
-        def unescape(cell: str) -> str:
-            return re.sub(r"\\(.)", r"\1", cell)
-
-        caption, _, header, rule, *body = text.rstrip("\n").split("\n")
-        rows = [list(map(unescape, line[2:-2].split(" | "))) for line in [header, *body]]
-        return cls(rows[0], rows[1:], rule.count("---"), unescape(caption))
 
     def _repr_html_(self) -> str:
         def line(tag: str, cells: Sequence[str]) -> str:
@@ -146,16 +119,16 @@ class Table:
 def _with_varying_settings(tidy: pd.DataFrame, down: list[str], across: list[str]) -> list[str]:
     """Add the settings that differ within a cell, so that unlike results are never averaged."""
     extra: list[str] = []
-    for name in _SETTING:
+    for name in (*SETTING, "metric"):
         keys = [*extra, *down, *across, "seed"]
         if name in tidy and name not in keys:
             extra += [name] * int(tidy.groupby(keys, dropna=False)[name].nunique().max() > 1)
     return extra + down
 
 
-def _published_values(id: str, tidy: pd.DataFrame) -> list[Any]:
+def _published_values(tidy: pd.DataFrame, theirs: pd.DataFrame | None) -> list[Any]:
     """For each row, the published value of exactly that setting, if there is one."""
-    if id not in published_ids() or "metric" not in (theirs := published(id)):
+    if theirs is None or "metric" not in theirs:
         return [math.nan] * len(tidy)
     keys = [name for name in theirs if name != "value" and theirs[name].notna().all()]
     if any(name not in tidy for name in keys):
@@ -194,28 +167,5 @@ def _cell(value: Any, digits: int) -> str:
 def _label(value: Any) -> str:
     if pd.isna(value) is True:
         return ""
-    return (
-        f"{float(value):.10g}"
-        if isinstance(value, Real) and type(value) is not bool
-        else str(value)
-    )
-
-
-def _markdown(text: str) -> str:
-    return re.sub(r"([\\`*\[\]<>|&$~]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(text.split()))
-
-
-def _latex(text: str) -> str:
-    return "".join(map(_latex_character, text))
-
-
-@cache
-def _latex_character(character: str) -> str:
-    if character in _LATEX:
-        return _LATEX[character]
-    name = unicodedata.name(character, "")
-    if " " <= character <= "~" or ("À" <= character <= "ÿ" and " WITH " in name):
-        return character
-    if name.startswith("GREEK SMALL LETTER") and len(name.split()) == 4 and "OMICRON" not in name:
-        return f"$\\{name.split()[-1].lower().replace('lamda', 'lambda')}$"
-    return {"–": "--", "—": "---", "’": "'"}.get(character, f"(U+{ord(character):04X})")
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    return f"{float(value):.10g}" if is_number else str(value)

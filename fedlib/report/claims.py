@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.figure import Figure
 
-from fedlib.report.figures import PALETTE, plain
+from fedlib.errors import unknown
+from fedlib.report.guide import Guide
 from fedlib.report.intervals import interval
-from fedlib.report.tables import published, published_ids, setting
+from fedlib.report.style import PALETTE, panels, plain
+from fedlib.report.tables import SETTING, setting
 
 FEWEST_SEEDS = 3
-_PAIRING = ("dataset", "model", "partition", "clients", "m", "K", "seed")
 _LOOKS = {"holds": (PALETTE[0], "o"), "contradicted": (PALETTE[1], "X"), "undecided": ("#777", "s")}
 
 
@@ -24,7 +24,7 @@ class Claim:
     """A sentence, and the statistic and margin that decide it.
 
     Attributes:
-        effect: From the tidy `table` to one number per setting and seed; see `compare`.
+        effect: From the tidy `table` to one number per setting and seed; see `paired`.
         margin: The claim is that the effect lies above this, or under it if `below`.
         over: How a seed's settings are combined.
         exact: The effect is a count, on which seeds have no bearing.
@@ -44,7 +44,17 @@ class Claim:
     published: float = math.nan
 
 
-def compare(
+class _Pairs(pd.DataFrame):
+    """Its KeyError holds the missing name, even if a list of names was asked for."""
+
+    def __getitem__(self, names: Any) -> Any:
+        for name in names if isinstance(names, list) else ():
+            if name not in self.columns:
+                raise KeyError(name)
+        return super().__getitem__(names)
+
+
+def paired(
     table: pd.DataFrame, by: str = "method", metric: str = "accuracy_pct", **patterns: str
 ) -> pd.DataFrame:
     """A column for each value of `by` and a row for each setting and seed, so that rows are pairs.
@@ -53,10 +63,12 @@ def compare(
     """
     if by != "metric":
         table = table[table["metric"] == metric]
+        if table.empty:
+            raise KeyError(metric)
     for column, pattern in patterns.items():
         table = table[table[column].astype(str).str.contains(pattern)]
-    keys = [name for name in _PAIRING if name in table and name != by]
-    return table.groupby([*keys, by], dropna=False)["value"].mean().unstack(by)
+    keys = [name for name in (*SETTING, "seed") if name in table and name != by]
+    return _Pairs(table.groupby([*keys, by], dropna=False)["value"].mean().unstack(by))
 
 
 def gap(
@@ -65,7 +77,7 @@ def gap(
     """The effect `first` minus `second`."""
 
     def effect(table: pd.DataFrame) -> pd.Series:
-        pairs = compare(table, by, metric, **patterns)
+        pairs = paired(table, by, metric, **patterns)
         return pairs[first] - pairs[second]
 
     return effect
@@ -78,20 +90,33 @@ def verdict(low: float, high: float, margin: float = 0, below: bool = False) -> 
     return "undecided"
 
 
-def ledger(claims: Iterable[Claim], tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
-    """A row for each claim."""
-    return pd.DataFrame([_judge(claim, tables.get(claim.table)) for claim in claims])
+def ledger(
+    claims: Iterable[Claim], tables: Mapping[str, pd.DataFrame], guide: Guide
+) -> pd.DataFrame:
+    """A row for each claim. One whose table or method was left out of the run is "not run"."""
+    return pd.DataFrame([_judge(claim, tables.get(claim.table), guide) for claim in claims])
 
 
-def _judge(claim: Claim, table: pd.DataFrame | None) -> dict[str, Any]:
-    effects = _effects(claim, table)
+def _judge(claim: Claim, table: pd.DataFrame | None, guide: Guide) -> dict[str, Any]:
+    theirs = guide.published(claim.table)
+    effects, missing = _effects(claim, table)
+    if missing is not None:
+        cells = pd.concat([table, theirs]).drop(columns="value").to_numpy(object).ravel()
+        known = dict.fromkeys([*cells, *guide.colours, *guide.optional])
+        if missing not in known:
+            names = [name for name in known if isinstance(name, str)]
+            raise unknown(f"name in claim {claim.id}:", missing, names)
+    printed = _effects(claim, None if theirs is None else theirs.assign(seed=0))[0]["effect"]
     by_seed = effects.groupby("seed")["effect"].agg(claim.over)
     effect, low, high = interval(by_seed)
     if claim.exact:
         low = high = effect
-    enough = claim.exact or len(by_seed) >= FEWEST_SEEDS
-    theirs = published(claim.table).assign(seed=0) if claim.table in published_ids() else None
-    printed = _effects(claim, theirs)["effect"]
+    if by_seed.empty:
+        outcome = "not run"
+    elif claim.exact or len(by_seed) >= FEWEST_SEEDS:
+        outcome = verdict(low, high, claim.margin, claim.below)
+    else:
+        outcome = "undecided"
     return {
         "id": claim.id,
         "claim": claim.text,
@@ -103,31 +128,32 @@ def _judge(claim: Claim, table: pd.DataFrame | None) -> dict[str, Any]:
         "low": low,
         "high": high,
         "published": printed.agg(claim.over) if len(printed) else claim.published,
-        "verdict": verdict(low, high, claim.margin, claim.below) if enough else "undecided",
+        "verdict": outcome,
         "seeds": len(by_seed),
         "table": claim.table,
         "setting": setting(effects) or "not run",
     }
 
 
-def _effects(claim: Claim, table: pd.DataFrame | None) -> pd.DataFrame:
-    """Empty if the table, or a method that the claim names, was not run."""
+def _effects(claim: Claim, table: pd.DataFrame | None) -> tuple[pd.DataFrame, Any]:
+    """The effect in each setting and seed; or no rows, and the name that the table lacks."""
+    nothing = pd.DataFrame({"seed": [], "effect": []})
+    if table is None:
+        return nothing, None
     try:
-        if table is not None:
-            return claim.effect(table).dropna().rename("effect").reset_index()
-    except KeyError:
-        pass
-    return pd.DataFrame({"seed": [], "effect": []})
+        return claim.effect(table).dropna().rename("effect").reset_index(), None
+    except KeyError as error:
+        return nothing, error.args[0]
 
 
 def forest(rows: pd.DataFrame) -> Figure:
     """Every effect with its interval, its margin and the published effect."""
-    fig, ax = plt.subplots(figsize=(10, 1.2 + 0.21 * len(rows)))
+    fig, (ax,) = panels(1, figsize=(10, 1.2 + 0.21 * len(rows)))
     rows = rows.reset_index(drop=True)
     ax.set_xscale("symlog", linthresh=2, linscale=1.2)
     ax.axvline(0, color="#ccc", linewidth=0.8)
-    for name, part in rows.groupby("verdict"):
-        color, marker = _LOOKS[str(name)]
+    for name, (color, marker) in _LOOKS.items():
+        part = rows[rows["verdict"] == name]
         ax.hlines(part.index, part["low"], part["high"], color=color, linewidth=1.2)
         ax.plot(part["effect"], part.index, marker, color=color, markersize=5, label=name)
     ax.plot(rows["margin"], rows.index, "|", color="black", markersize=9, label="margin")
@@ -136,6 +162,7 @@ def forest(rows: pd.DataFrame) -> Figure:
     labels = [
         f"{row.id}  {textwrap.shorten(str(row.claim), 72)}"
         + ("" if row.unit == "points" else f" [{row.unit}]")
+        + (" (not run)" if row.verdict == "not run" else "")
         for row in rows.itertuples()
     ]
     ax.set_yticks(rows.index, map(plain, labels), fontsize=8, ha="left")

@@ -1,0 +1,149 @@
+# What figures and the results page say about the papers. A new result needs no line here: it
+# comes after these, under its caption's first sentence.
+introduction: >-
+  An independent reproduction of DeDES (Wang et al., TMLR 2023), which picks a team of uploaded
+  models without data, and of pFedLA (Ma et al., CVPR 2022), which mixes a model for each client,
+  layer by layer.
+
+titles:
+  claims: Which of the papers' claims hold?
+  dedes_table6: "DeDES Table 6: the accuracy of each method's team"
+  dedes_table1: "DeDES Table 1: who should represent a cluster"
+  dedes_table2: "DeDES Table 2: the time to select a team"
+  dedes_table3: "DeDES Table 3: the time of one prediction"
+  dedes_table4: "DeDES Table 4: the total time"
+  dedes_table5: "DeDES Table 5: datasets and markets"
+  dedes_table7: "DeDES Table 7: the rank among all possible teams"
+  dedes_table8: "DeDES Table 8: the ensemble against its student"
+  dedes_table9: "DeDES Table 9: seven settings"
+  dedes_figure1: "DeDES Figure 1: the filter's threshold"
+  dedes_figure2: "DeDES Figure 2: stacking several architectures"
+  dedes_figure3: "DeDES Figure 3: accuracy against team size"
+  dedes_figure4: "DeDES Figure 4: which layer represents a model"
+  dedes_figure5: "DeDES Figure 5: which reduction"
+  dedes_partitions: "DeDES: the clients' classes under each partition"
+  dedes_training: "DeDES: the clients' learning curves"
+  dedes_scores: "DeDES: what a model's score says"
+  dedes_markets: "DeDES: the markets in numbers"
+  dedes_filtered: "DeDES: how many models pass the filter"
+  dedes_grid_search: "DeDES: the federated grid search"
+  dedes_label_mixes: "DeDES: clusters beside the true label mixes"
+  dedes_clustering: "DeDES: which clustering algorithm"
+  dedes_shared_start: "DeDES: averaging from a shared initial model"
+  dedes_clients: "DeDES: accuracy against the number of clients"
+  dedes_diversity: "DeDES: the diversity of each team"
+  dedes_break_even: "DeDES: when selecting pays for itself"
+  dedes_timing: "DeDES: the time saved, calculated and measured"
+  dense_curves: "DENSE: the student and the generator by round"
+  dense_images: "DENSE: what the generator draws"
+  dedes_privacy: "Privacy: two attacks and four defences"
+  dedes_watermark: "Privacy: does a watermark survive?"
+  pfedla_final: "pFedLA: every method at the last round"
+  pfedla_gains: "pFedLA: paired gains over the other methods"
+  pfedla_table1: "pFedLA Table 1: mixing only the heaviest M clients"
+  pfedla_table2: "pFedLA Table 2: operations in one pass"
+  pfedla_figure1: "pFedLA Figure 1: the hypernetwork"
+  pfedla_figure2: "pFedLA Figure 2: split 1, few clients"
+  pfedla_figure3: "pFedLA Figure 3: split 1, many clients"
+  pfedla_figure4: "pFedLA Figure 4: split 2, few clients"
+  pfedla_figure5: "pFedLA Figure 5: split 2, many clients"
+  pfedla_figure6: "pFedLA Figure 6: whose layers a client takes"
+  pfedla_partitions: "pFedLA: the clients' classes under each split"
+  pfedla_kept_layers: "pFedLA: what keeping layers saves"
+  pfedla_weights: "pFedLA: the weights against the clients' overlap"
+  pfedla_self_weights: "pFedLA: a client's weight on itself, by round"
+  pfedla_rates: "pFedLA: accuracy by hypernetwork rate"
+  coverage: "Coverage (ours): accuracy against team size"
+  coverage_gains: "Coverage (ours): what its team and its vote each gain"
+  coverage_shares: "Coverage (ours): class shares read from a last layer"
+  coverage_errors: "Coverage (ours): the error of those shares"
+
+timings: [dedes_table2, dedes_table3, dedes_table4, dedes_break_even, dedes_timing]
+
+optional: [Kernel-PCA (rbf), Kernel-PCA (linear), layer_1, fs_layer1, fs_layer4]
+
+colours:
+  DeDES: "#D55E00"
+  CV: "#0072B2"
+  DS: "#009E73"
+  RS: "#E69F00"
+  AS: "#332288"
+  LD: "#CC79A7"
+  MeanAvg: "#999933"
+  Oracle: "#000000"
+  DENSE: "#44AA99"
+  Model Ensemble: "#332288"
+  Coverage: "#882255"
+  FedAvg: "#777777"
+  pFedLA: "#D55E00"
+  pFedLA (top-M): "#AA4499"
+  HeurpFedLA: "#E69F00"
+  pFedLA-Auto (ours): "#882255"
+  Local: "#000000"
+  FedAvg-FT: "#0072B2"
+  Per-FedAvg: "#56B4E9"
+  Per-FedAvg (HF): "#A6D8F5"
+  pFedMe: "#009E73"
+  pFedHN: "#CC79A7"
+  FedBN: "#999933"
+  FedRep: "#332288"
+  FedFomo: "#44AA99"
+
+glossary:
+  Reading the tables:
+    ±: Half the 95% Student's t interval of the mean over seeds.
+    seed: One repetition, with its own partition, initial models and batches.
+    _pct: A percentage. Differences between percentages are in points.
+    effect, low, high: A claim's statistic and its 95% interval. It needs to be above or below a margin.
+    holds: The whole interval is on the claim's side of the margin.
+    contradicted: The whole interval is on the other side.
+    undecided: The interval spans the margin, or there are fewer than three seeds.
+    not run: This folder has no data for the claim.
+    †: A statement that the paper does not make.
+    n/a: Does not apply, such as averaging the weights of different architectures.
+  Partitions:
+    homo: The data is shuffled and cut into equal parts.
+    iid-dq: "Quantity skew: shuffled, and cut into parts of very different sizes."
+    noniid-lds: "Label skew: each class is cut at its own Dirichlet shares."
+    noniid-l3: "Label skew: each client holds only three classes; likewise noniid-l8 and so on."
+    split1: Each client holds a few classes in equal amounts.
+    split2: Each client holds every class, some of them four times as often.
+    overlap: Client i holds classes i to i + 3.
+  Picking a team:
+    market: The models that m clients each trained alone and uploaded once.
+    m, K: The number of models in a market, and the number in the team that votes.
+    score: A model's accuracy on its own client's validation data.
+    DeDES: Drops low scores, clusters the last layers, and takes one model from each cluster.
+    DeDES_CV, DeDES_data: DeDES, always taking a cluster's best score, or always its most data. DeDES_mixed is the paper's rule.
+    tau, p_low, p_high, s: DeDES's settings. The first decides between score and data, and the others set the filter's threshold δ.
+    CV: "Cross-validation: the K best scores."
+    DS: "Data selection: the K largest training sets."
+    RS: "Random selection: K models drawn at random."
+    AS: "All selection: all m models vote."
+    LD: "Label distribution: DeDES on the clients' private class counts."
+    FedAvg, MeanAvg: One model, the average of the weights by data size, or equally.
+    Oracle: One model trained on everybody's data.
+    Best: The best team in hindsight, chosen on the test set.
+    DENSE: Distils all m models (the Model Ensemble) into one student, on generated images.
+    Coverage: Our method. It picks and votes by the class shares that it reads from last layers.
+    PCA: Principal component analysis. Kernel-PCA does it through a kernel, such as the radial basis function (rbf).
+    kappa: Cohen's measure of two models' agreement beyond chance.
+    AUC: The chance that an attack ranks a training sample above another one. 0.5 is a coin toss.
+  Personalizing:
+    pFedLA: Sends each client its own mix of everyone's layers, with weights α that a hypernetwork learns.
+    hyper_lr: The hypernetwork's learning rate.
+    HeurpFedLA: pFedLA, where a client keeps its k most personal layers.
+    M: The number of clients that top-M aggregation mixes.
+    pFedLA-Auto: Our variant, with no rate to tune, and fine-tuned.
+    Local: Each client trains alone.
+    FedAvg-FT: The averaged model, after local fine-tuning.
+    Per-FedAvg: A meta-learnt model after one local step; first-order, or Hessian-free (HF).
+    pFedMe: A personal model, held near the shared one by a penalty.
+    pFedHN: A model written by one hypernetwork that all clients share.
+    FedBN: The averaged model, with each client's own batch normalisation.
+    FedRep: The averaged body, with each client's own last layer.
+    FedFomo: A model trained from the peers that did best on the client's held-out data.
+    down_mb, up_mb: Megabytes sent to and from clients over the whole run.
+    worst_tenth_pct: The mean accuracy of the worst tenth of the clients.
+    ρ: Spearman's rank correlation.
+    FLOPs: Floating-point operations.

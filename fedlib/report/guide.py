@@ -1,0 +1,24 @@
+"""What a report is told about its subject."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pandas as pd
+
+
+@dataclass(frozen=True)
+class Guide:
+    """Words and published numbers. A result that it does not mention is reported all the same."""
+
+    introduction: str = ""
+    titles: Mapping[str, str] = field(default_factory=dict)  # by result, in the page's order
+    glossary: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # by topic and term
+    colours: Mapping[str, str] = field(default_factory=dict)  # by method
+    optional: Sequence[str] = ()  # other names than methods' that a run may leave out
+    timings: Sequence[str] = ()  # the tables that no rerun repeats
+    tables: Mapping[str, Path] = field(default_factory=dict)  # the published ones, as tidy CSV
+
+    def published(self, id: str, dtype: type | None = None) -> pd.DataFrame | None:
+        """The table that was published under this id, if there is one."""
+        return pd.read_csv(self.tables[id], dtype=dtype) if id in self.tables else None

@@ -1,0 +1,62 @@
+"""The one style of every figure."""
+
+import colorsys
+import math
+from collections.abc import Iterable, Mapping
+from itertools import chain, count
+from typing import Any
+
+import matplotlib as mpl
+import matplotlib.pyplot as plt
+from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+
+# Okabe and Ito's palette, then part of Paul Tol's muted one: both made for colour-blind readers.
+PALETTE = (
+    *("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9"),
+    *("#332288", "#999933", "#882255", "#44AA99", "#777777", "#000000"),
+)
+_SPARE = ("#A020F0", "#8B4513", "#66D000", "#FF1493")  # each far from all of the palette's
+_colours: dict[str, str] = {}
+
+
+def use_style(colours: Mapping[str, str] | None = None) -> None:
+    """Set matplotlib's defaults for print, and fix the colours of these methods."""
+    _colours.update(colours or {})
+    mpl.rc("axes", prop_cycle=mpl.rcsetup.cycler(color=PALETTE), titlesize=10)
+    mpl.rc("axes.spines", right=False, top=False)
+    mpl.rc("figure", dpi=80, figsize=(6.4, 3.4))
+    mpl.rc("font", size=9)
+    mpl.rc("legend", fontsize=8, frameon=False)
+    mpl.rc("lines", linewidth=1.5, markersize=4)
+    mpl.rc("pdf", fonttype=42)
+
+
+def colour(method: str) -> str:
+    """A method's colour, the same in every figure. A new method gets one that no other has."""
+    if method not in _colours:
+        hues = (to_hex(colorsys.hls_to_rgb(0.382 * turn % 1, 0.6, 0.8)) for turn in count())
+        _colours[method] = next(c for c in chain(_SPARE, hues) if c not in _colours.values())
+    return _colours[method]
+
+
+def palette(methods: Iterable[str]) -> dict[str, str]:
+    """These methods' colours, as seaborn's `palette` takes them."""
+    return {method: colour(method) for method in methods}
+
+
+def plain(text: object) -> str:
+    """Text that matplotlib will not read as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def panels(n: int, columns: int = 4, **options: Any) -> tuple[Figure, list[Axes]]:
+    """A figure of `n` panels, in rows of at most `columns`."""
+    columns = min(n, columns)
+    rows = math.ceil(n / columns)
+    options.setdefault("figsize", (max(5.0, 2.7 * columns), 0.4 + 2.5 * rows))
+    fig, grid = plt.subplots(rows, columns, squeeze=False, layout="constrained", **options)
+    for spare in grid.flat[n:]:
+        spare.remove()
+    return fig, list(grid.flat[:n])
