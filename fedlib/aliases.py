@@ -10,6 +10,29 @@ from typing import Any
 # A module that still exists looks here for the names that it lost. A package that moved whole
 # brings along those of its modules that have no row.
 MOVED: dict[str, list[str]] = {
+    "fedlib.report": ["band=fedlib.legacy.plots:band", "fedlib.experiments.papers"],
+    "fedlib.report.coverage": ["fedlib.legacy.plots"],
+    "fedlib.report.dense": ["gallery=fedlib.experiments.papers.diagrams:draw_gallery"],
+    "fedlib.report.figures": ["fedlib.report.style", "fedlib.legacy.plots"],
+    "fedlib.report.hypernetwork": [
+        "parts=fedlib.experiments.papers.diagrams:hypernetwork_parts",
+        "fedlib.experiments.papers.diagrams",
+        "fedlib.experiments.federations.tidy",
+        "fedlib.legacy.plots",
+    ],
+    "fedlib.report.ledger": [
+        "compare=fedlib.report.claims:paired",
+        "fedlib.legacy.report",
+        "fedlib.report.claims",
+    ],
+    "fedlib.report.oneshot": [
+        "stacking=fedlib.experiments.papers.diagrams:draw_stacking",
+        "fedlib.legacy.plots",
+    ],
+    "fedlib.report.page": ["fedlib.legacy.report"],
+    "fedlib.report.personal": ["fedlib.experiments.federations.tidy", "fedlib.legacy.plots"],
+    "fedlib.report.privacy": ["fedlib.legacy.plots"],
+    "fedlib.report.tables": ["fedlib.legacy.report", "fedlib.experiments.papers"],
     "fedlib.runs": ["start=fedlib.legacy.runs:start"],
     "fedlib.runs.cache": ["Entry=fedlib.runs.cache:CacheEntry"],
     "fedlib.runs.compute": ["work=fedlib.runs.compute:job_flops", "fedlib.runs.workers"],

@@ -12,19 +12,17 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from matplotlib.figure import Figure
 
 from fedlib import report
 from fedlib.data import load_dataset
 from fedlib.errors import InputError, plain_warnings, unknown
+from fedlib.experiments.papers import GUIDE
 from fedlib.experiments.profile import Profile, load_profile, override, section_names
 from fedlib.files import csv_text, safe_name
-from fedlib.report.figures import Picture
-from fedlib.report.page import page
-from fedlib.report.tables import Table
+from fedlib.report import Folder, Picture, Table
 from fedlib.runs import listing, manifest
 from fedlib.runs.compute import cache_entries, train_missing
-from fedlib.runs.folders import checkout, default_out, is_committed
+from fedlib.runs.folders import checkout, default_out, is_committed, notebook_folder
 from fedlib.runs.job import Job, map_jobs
 from fedlib.runs.machine import WHOLE_RUN, keep_freed_memory
 from fedlib.runs.parameters import parse_value
@@ -54,7 +52,7 @@ def start(notebook: str, sections: Sequence[str] = (), **parameters: Any) -> "Ru
         manifest.read(folder)  # a folder that cannot take the results should fail before training
     if WHOLE_RUN in os.environ:
         keep_freed_memory()
-    report.use_style()
+    report.use_style(GUIDE.colours)
     plain_warnings()
     return Run(notebook, sections, profile, changes, folder, committed)
 
@@ -149,15 +147,18 @@ class Run:
 
         Each cell holds the mean of `value` over seeds. Without `rows`, `columns` print as they are.
         """
-        table = Table.of(id, tidy, caption, rows, columns, digits)
-        texts = {"csv": csv_text(tidy), "md": table.markdown(), "tex": table.latex()}
-        self._keep(id, "table", caption, {f"tables/{id}.{k}": v.encode() for k, v in texts.items()})
+        table = Table.of(id, tidy, caption, rows, columns, digits, GUIDE)
+        files = table.files() | {f"tables/{id}.csv": csv_text(tidy).encode()}
+        self._keep(id, "table", caption, files)
         return table
 
-    def figure(self, id: str, fig: Figure, plotted: pd.DataFrame | None, caption: str) -> Picture:
-        """Keep a figure with its plotted numbers, or None if `table` keeps them under this id."""
+    def figure(self, id: str, fig: Any, plotted: pd.DataFrame | None, caption: str) -> Picture:
+        """Keep a figure with its plotted numbers, or None if `table` keeps them under this id.
+
+        `fig` is a matplotlib figure, or the axes or grid that seaborn returned.
+        """
         picture = Picture.of(fig, caption)
-        files = {f"figures/{id}.png": picture.png, f"figures/{id}.pdf": picture.pdf}
+        files = picture.files(id)
         if plotted is not None:
             files[f"tables/{id}.csv"] = csv_text(plotted).encode()
         self._keep(id, "figure", caption, files)
@@ -225,6 +226,13 @@ class Run:
         )
         if self._committed:
             print(f"The committed {self._committed.name} results are unchanged.")
+        for warning in Folder(self.out, manifest.read(self.out)).stale():
+            print(warning, file=sys.stderr)
+
+
+def page(out: Path, records: Mapping[str, Any], files: Mapping[str, bytes]) -> str:
+    """A folder's index.html, as it will be once `files` are written."""
+    return report.index_page(Folder(out, records, files), GUIDE, notebook_folder())
 
 
 def _portable(value: Any) -> Any:

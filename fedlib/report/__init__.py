@@ -1,27 +1,36 @@
 """Tables, figures, the ledger of claims and the page, in one style. It knows no paper or job."""
 
+from fedlib.report.claims import Claim, forest, gains, gap, ledger, paired, verdict
 from fedlib.report.comparison import compare
 from fedlib.report.figures import Picture
 from fedlib.report.folder import Folder
 from fedlib.report.guide import Guide
 from fedlib.report.intervals import interval
-from fedlib.report.page import page
-from fedlib.report.style import PALETTE, colour, palette, panels, plain, use_style
+from fedlib.report.page import index_page
+from fedlib.report.style import PALETTE, SEED_RANGE, colour, palette, panels, plain, use_style
 from fedlib.report.tables import Table, setting
 
 __all__ = [
     "PALETTE",
+    "SEED_RANGE",
+    "Claim",
     "Folder",
     "Guide",
     "Picture",
     "Table",
     "colour",
     "compare",
+    "forest",
+    "gains",
+    "gap",
+    "index_page",
     "interval",
-    "page",
+    "ledger",
+    "paired",
     "palette",
     "panels",
     "plain",
     "setting",
     "use_style",
+    "verdict",
 ]

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from fedlib.errors import unknown
+from fedlib.errors import InputError, unknown
 from fedlib.report.guide import Guide
 from fedlib.report.intervals import interval
 from fedlib.report.style import PALETTE, panels, plain
@@ -81,6 +81,34 @@ def gap(
         return pairs[first] - pairs[second]
 
     return effect
+
+
+def gains(
+    table: pd.DataFrame,
+    methods: Iterable[str] | None = None,
+    over: Iterable[str] | None = None,
+    metric: str = "accuracy_pct",
+) -> pd.DataFrame:
+    """Each of `methods` minus each of `over`, on the same setting and seed. None means all."""
+    keys = [name for name in (*SETTING, "seed") if name in table]
+    rows = table.loc[table["metric"] == metric, [*keys, "method", "value"]]
+    if rows.empty:
+        raise unknown("metric", metric, table["metric"].unique())
+    if rows.duplicated([*keys, "method"]).any():
+        raise InputError("A method has several rows for one setting and seed. Keep one of them.")
+
+    def chosen(names: Iterable[str] | None) -> pd.DataFrame:
+        present = list(rows["method"].unique())
+        names = present if names is None else [names] if isinstance(names, str) else list(names)
+        for name in names:
+            if name not in present:
+                raise unknown("method", name, present)
+        return rows[rows["method"].isin(names)]
+
+    others = chosen(over).rename(columns={"method": "over", "value": "theirs"})
+    pairs = chosen(methods).merge(others, on=keys).query("method != over")
+    gain = pairs["value"] - pairs["theirs"]
+    return pairs.assign(metric="gain_points", value=gain).drop(columns="theirs")
 
 
 def verdict(low: float, high: float, margin: float = 0, below: bool = False) -> str:

@@ -54,7 +54,9 @@ def compare(a: Folder, b: Folder, guide: Guide) -> Comparison:
         if not folder.records:
             raise InputError(f"{folder.path} holds no results. Name a folder with a manifest.json.")
     found = Comparison({title: _origin(a, b, keys) for title, keys in _ORIGINS.items()})
-    shared = [id for id in a.outputs if id in b.outputs and (a.has_numbers(id) or b.has_numbers(id))]
+    shared = [
+        id for id in a.outputs if id in b.outputs and (a.has_numbers(id) or b.has_numbers(id))
+    ]
     found.unjudged = {
         "timings": [id for id in shared if id in guide.timings],
         f"only in {a.path}": [id for id in a.outputs if id not in b.outputs],

@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -50,13 +49,8 @@ class Folder:
         """A result as it was printed, unless its files have been removed."""
         if cells := self.read(f"tables/{id}.json"):
             return Table(**{k: v for k, v in json.loads(cells).items() if k != "format"})
-        # The first release kept the cells only as Markdown.
-        lines = self.read(f"tables/{id}.md").decode().splitlines()
-        if len(lines) < 4:
-            return None
-        caption, _, header, rule, *body = lines
-        rows = [list(map(_unescape, line[2:-2].split(" | "))) for line in [header, *body]]
-        return Table(rows[0], rows[1:], rule.count("---"), _unescape(caption))
+        text = self.read(f"tables/{id}.md").decode()
+        return Table.from_markdown(text) if text else None
 
     def stale(self, *notebooks: str) -> list[str]:
         """A warning for each notebook, or each of these, whose input tables have since changed."""
@@ -76,7 +70,3 @@ class Folder:
         made = {id: self.records[name]["finished"] for id, name in self.outputs.items()}
         inputs = dict.fromkeys(self.frame("claims").get("table", ()))
         return [id for id in inputs if made.get(id, "") > record["finished"]]
-
-
-def _unescape(text: str) -> str:
-    return re.sub(r"\\(.)", r"\1", text)

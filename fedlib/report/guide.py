@@ -15,6 +15,9 @@ class Guide:
     titles: Mapping[str, str] = field(default_factory=dict)  # by result, in the page's order
     glossary: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # by topic and term
     colours: Mapping[str, str] = field(default_factory=dict)  # by method
+    words: Mapping[str, str] = field(default_factory=dict)  # for the names of columns and metrics
+    best: Mapping[str, str] = field(default_factory=dict)  # by metric: "max" or "min"
+    bounds: Sequence[str] = ()  # methods that are there as a bound, and so never count as the best
     optional: Sequence[str] = ()  # other names than methods' that a run may leave out
     timings: Sequence[str] = ()  # the tables that no rerun repeats
     tables: Mapping[str, Path] = field(default_factory=dict)  # the published ones, as tidy CSV

@@ -1,6 +1,7 @@
 """Everything in a results folder on one page that works offline."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from fedlib.report.guide import Guide
 from fedlib.report.tables import Table
 
 
-def page(folder: Folder, guide: Guide, notebooks: Path) -> str:
+def index_page(folder: Folder, guide: Guide, notebooks: Path) -> str:
     """The text of `index.html`. `notebooks` is where the notebooks are, failing a nearer copy."""
     links = {name: _link(folder.path.resolve(), name, notebooks) for name in folder.records}
     ids = [id for id in {**guide.titles, **folder.outputs} if id in folder.outputs]
@@ -27,6 +28,7 @@ def page(folder: Folder, guide: Guide, notebooks: Path) -> str:
 def _result(folder: Folder, guide: Guide, id: str) -> dict[str, Any]:
     captions = folder.records[folder.outputs[id]]["outputs"][id]
     table = folder.table(id) if "table" in captions else None
+    table = table and replace(table, words=table.words or guide.words)
     theirs = guide.published(id, str)
     opening = (captions.get("table") or captions.get("figure") or id).split(". ")[0]
     return {
@@ -34,7 +36,7 @@ def _result(folder: Folder, guide: Guide, id: str) -> dict[str, Any]:
         "title": guide.titles.get(id, opening.rstrip(".")),
         "notebook": folder.outputs[id],
         "figure": captions.get("figure"),
-        "table": table,
+        "table": table and table.in_words(),
         "published": _in_columns_of(table, theirs) if table and theirs is not None else None,
     }
 
@@ -49,7 +51,8 @@ def _in_columns_of(ours: Table, theirs: pd.DataFrame) -> Table:
     varied = keys.nunique() > 1
 
     def words(row: pd.Series) -> str:
-        return ", ".join(f"{k} = {v}" if v[0].isdigit() else v for k, v in row.dropna().items())
+        named = row.map(lambda value: ours.words.get(value, value))
+        return ", ".join(f"{k} = {v}" if v[0].isdigit() else v for k, v in named.dropna().items())
 
     rows: dict[str, dict[str, list[str]]] = {}
     for (_, row), column, value in zip(
@@ -57,7 +60,7 @@ def _in_columns_of(ours: Table, theirs: pd.DataFrame) -> Table:
     ):
         rows.setdefault(words(row), {}).setdefault(column, []).append(value)
     body = [[name, *(", ".join(row.get(c, ())) for c in columns)] for name, row in rows.items()]
-    return Table(["", *columns], body, 1, words(keys.loc[0, ~varied]))
+    return Table(["", *columns], body, 1, words(keys.loc[0, ~varied]), words=ours.words).in_words()
 
 
 def _link(out: Path, notebook: str, notebooks: Path) -> str | None:

@@ -20,6 +20,9 @@ PALETTE = (
 _SPARE = ("#A020F0", "#8B4513", "#66D000", "#FF1493")  # each far from all of the palette's
 _colours: dict[str, str] = {}
 
+SEED_RANGE = ("pi", 100)
+"""Seaborn's `errorbar` from the lowest seed to the highest. Few seeds' intervals fill a panel."""
+
 
 def use_style(colours: Mapping[str, str] | None = None) -> None:
     """Set matplotlib's defaults for print, and fix the colours of these methods."""

@@ -15,8 +15,8 @@ from fedlib.files import atomic
 FORMAT = 1
 _ORIGIN = ("profile", "parameters", "seeds", "data", "commit", "finished")
 
-Page = Callable[[Mapping[str, Any], Callable[[str], str]], str]
-"""Makes index.html from the records, and a function that reads a file of the folder."""
+Page = Callable[[Path, Mapping[str, Any], Mapping[str, bytes]], str]
+"""Makes index.html from the folder, its records and the files that are about to be written."""
 
 
 def read(out: Path) -> dict[str, Any]:
@@ -80,7 +80,8 @@ def add_record(
             reader["stale"] = [id for id in now if table_checksum(now[id]) != reader["read"][id]]
         manifest = json.dumps({"format": FORMAT, "notebooks": records}, indent=1) + "\n"
         # Renames happen in reverse, so the manifest vouches only for files that are in place.
-        index = {"manifest.json": manifest.encode(), "index.html": page(records, text).encode()}
+        html = page(out, records, files)
+        index = {"manifest.json": manifest.encode(), "index.html": html.encode()}
         for name, content in (index | dict(files)).items():
             renames.enter_context(atomic(out / name)).write_bytes(content)
 

@@ -58,6 +58,31 @@ titles:
   coverage_shares: "Coverage (ours): class shares read from a last layer"
   coverage_errors: "Coverage (ours): the error of those shares"
 
+# Other names are printed with spaces for underscores, and (%) for _pct.
+words:
+  after_training_pct: After local training (%)
+  down_mb: Sent down (MB)
+  up_mb: Sent up (MB)
+  upload_kB: Upload (kB)
+  hyper_lr: Hypernetwork rate
+  kappa: Cohen's kappa
+  kflops: Thousands of FLOPs
+  membership_auc: Membership AUC
+  rank_of_1024: Rank of 1,024
+  total_seconds_100000_samples: Seconds for 100,000 samples
+  tau: τ
+  p_low: Low quantile
+  p_high: High quantile
+
+best:
+  accuracy_pct: max
+  weighted_accuracy_pct: max
+  worst_tenth_pct: max
+  rank_of_1024: min
+  total_seconds_100000_samples: min
+
+bounds: [Oracle, Best]
+
 timings: [dedes_table2, dedes_table3, dedes_table4, dedes_break_even, dedes_timing]
 
 optional: [Kernel-PCA (rbf), Kernel-PCA (linear), layer_1, fs_layer1, fs_layer4]
@@ -93,7 +118,7 @@ glossary:
   Reading the tables:
     ±: Half the 95% Student's t interval of the mean over seeds.
     seed: One repetition, with its own partition, initial models and batches.
-    _pct: A percentage. Differences between percentages are in points.
+    points: The difference between two percentages. In the CSV files a percentage's name ends in _pct.
     effect, low, high: A claim's statistic and its 95% interval. It needs to be above or below a margin.
     holds: The whole interval is on the claim's side of the margin.
     contradicted: The whole interval is on the other side.
@@ -115,7 +140,7 @@ glossary:
     score: A model's accuracy on its own client's validation data.
     DeDES: Drops low scores, clusters the last layers, and takes one model from each cluster.
     DeDES_CV, DeDES_data: DeDES, always taking a cluster's best score, or always its most data. DeDES_mixed is the paper's rule.
-    tau, p_low, p_high, s: DeDES's settings. The first decides between score and data, and the others set the filter's threshold δ.
+    τ, the two quantiles, s: DeDES's settings. The first decides between score and data, and the others set the filter's threshold δ.
     CV: "Cross-validation: the K best scores."
     DS: "Data selection: the K largest training sets."
     RS: "Random selection: K models drawn at random."
@@ -131,7 +156,6 @@ glossary:
     AUC: The chance that an attack ranks a training sample above another one. 0.5 is a coin toss.
   Personalizing:
     pFedLA: Sends each client its own mix of everyone's layers, with weights α that a hypernetwork learns.
-    hyper_lr: The hypernetwork's learning rate.
     HeurpFedLA: pFedLA, where a client keeps its k most personal layers.
     M: The number of clients that top-M aggregation mixes.
     pFedLA-Auto: Our variant, with no rate to tune, and fine-tuned.
@@ -143,7 +167,7 @@ glossary:
     FedBN: The averaged model, with each client's own batch normalisation.
     FedRep: The averaged body, with each client's own last layer.
     FedFomo: A model trained from the peers that did best on the client's held-out data.
-    down_mb, up_mb: Megabytes sent to and from clients over the whole run.
-    worst_tenth_pct: The mean accuracy of the worst tenth of the clients.
+    Sent down, sent up: Megabytes sent to and from clients over the whole run.
+    Worst tenth: The mean accuracy of the worst tenth of the clients.
     ρ: Spearman's rank correlation.
     FLOPs: Floating-point operations.

@@ -1,0 +1,177 @@
+"""Personalized runs as tidy tables. Each function takes a mapping from jobs to their histories."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.stats import spearmanr
+
+from fedlib.data import load_dataset
+from fedlib.experiments.federations.job import History, PersonalJob
+from fedlib.models import label
+from fedlib.personal import summarise
+from fedlib.report import setting
+
+Results = Mapping[PersonalJob, History]
+
+_AS_PUBLISHED = {"emnist-digits": "EMNIST"}
+
+
+def describe(job: PersonalJob, *settings: str) -> dict[str, Any]:
+    """The columns that say which run a row comes from, with any named settings."""
+    case = job.case
+    return {
+        "dataset": _AS_PUBLISHED.get(case.dataset) or load_dataset(case.dataset).name,
+        "model": label(case.model),
+        "partition": case.partition,
+        "clients": case.clients,
+        "participation": case.participation,
+        **{name: _settings(job)[name] for name in settings},
+        "method": job.method.label,
+        "seed": case.seed,
+    }
+
+
+def _settings(job: PersonalJob) -> dict[str, Any]:
+    return {"class": type(job.method).__name__, **vars(job.case), **vars(job.method)}
+
+
+def _runs(results: Results, *settings: str) -> list[tuple[dict[str, Any], PersonalJob, History]]:
+    """Each run with its columns. Runs that would share them are named by what differs."""
+    alike = defaultdict(list)
+    for job in results:
+        where = describe(job, *settings) | {"seed": None, "participation": None}
+        alike[job.method.label, *where.values()].append(_settings(job) | {"seed": None})
+    differing: dict[str, dict[str, None]] = defaultdict(dict)
+    for (method, *_), (first, *others) in alike.items():
+        differing[method] |= {
+            k: None for other in others for k in first if other.get(k) != first[k]
+        }
+    runs = []
+    for job, history in results.items():
+        method, values = job.method.label, _settings(job)
+        words = ", ".join(
+            f"{name} = {values[name]}" for name in differing[method] if name in values
+        )
+        columns = describe(job, *settings) | {"method": f"{method} ({words})" if words else method}
+        runs.append((columns, job, history))
+    return runs
+
+
+def curves(results: Results, *settings: str) -> pd.DataFrame:
+    """The clients' mean accuracy at each evaluated round, with a column for each of `settings`."""
+    return pd.DataFrame(
+        run
+        | {"round": number, "metric": "accuracy_pct"}
+        | {"value": 100 * summarise(correct, history.count)["mean"]}
+        for run, _, history in _runs(results, *settings)
+        for number, correct in zip(history.rounds, history.correct, strict=True)
+    )
+
+
+def final(results: Results, *settings: str) -> pd.DataFrame:
+    """The last round's accuracies, and the whole run's traffic in megabytes."""
+    rows = []
+    for run, job, history in _runs(results, *settings):
+        accuracy = summarise(history.correct[-1], history.count)
+        metrics = {
+            "accuracy_pct": 100 * accuracy["mean"],
+            "weighted_accuracy_pct": 100 * accuracy["weighted"],
+            "worst_tenth_pct": 100 * accuracy["worst_tenth"],
+            "down_mb": history.down / 1e6,
+            "up_mb": history.up / 1e6,
+        }
+        if history.stored_correct is not None:
+            stored = summarise(history.stored_correct, history.count)
+            metrics["after_training_pct"] = 100 * stored["mean"]
+        run["round"] = job.case.rounds
+        rows += [run | {"metric": name, "value": value} for name, value in metrics.items()]
+    return pd.DataFrame(rows)
+
+
+def remarks(results: Results) -> list[str]:
+    """What the methods say about themselves, and each client whose training diverged."""
+    lines = []
+    for run, _, history in _runs(results):
+        if history.note:
+            lines.append(f"{run['dataset']}: {history.note}")
+        if history.diverged:
+            clients = ", ".join(map(str, sorted({client for _, client in history.diverged})))
+            lines.append(
+                "{method} on {dataset}, {partition}, {clients} clients, seed {seed}: ".format(**run)
+                + f"left out the diverged updates of clients {clients}."
+            )
+    return list(dict.fromkeys(lines))
+
+
+def caption(text: str, results: Results) -> str:
+    """The text, then the setting that these runs really used and any remarks."""
+    frame = pd.DataFrame(map(describe, results))
+    schedules = dict.fromkeys(
+        f"{case.rounds} rounds of {case.epochs} epoch{'s' * (case.epochs > 1)} "
+        f"with {case.participation:.0%} taking part"
+        for case in (job.case for job in results)
+    )
+    return " ".join([text, f"{setting(frame)}; {' or '.join(schedules)}.", *remarks(results)])
+
+
+def weights(results: Results) -> pd.DataFrame:
+    """The last α that each client gives each peer, beside how many classes the two share."""
+    frames = []
+    for run, job, history in _runs(results):
+        assert history.weights is not None
+        holds = (job.case.class_counts() > 0).astype(int)
+        client, layer, peer = np.indices(history.weights.shape).reshape(3, -1)
+        columns = {
+            "layer": np.array(history.layers)[layer],
+            "client": client,
+            "peer": peer,
+            "shared_classes": (holds @ holds.T)[client, peer],
+            "metric": "weight",
+            "value": history.weights.ravel().astype(float).round(8),
+        }
+        frames.append(pd.DataFrame(run | columns))
+    return pd.concat(frames, ignore_index=True)
+
+
+def self_weights(results: Results) -> pd.DataFrame:
+    """The clients' mean weight on themselves, by layer, from the uniform start onwards."""
+    rows = []
+    for run, job, history in _runs(results, "hyper_lr"):
+        assert history.self_weights is not None
+        start = np.full((1, len(history.layers)), 1 / job.case.clients)
+        means = np.concatenate([start, history.self_weights.mean(axis=1)])
+        rows += [
+            run | {"layer": layer, "round": number, "metric": "self_weight", "value": value}
+            for number, by_layer in zip([0, *history.rounds], means, strict=True)
+            for layer, value in zip(history.layers, by_layer, strict=True)
+        ]
+    return pd.DataFrame(rows)
+
+
+def agreement(frame: pd.DataFrame) -> pd.DataFrame:
+    """For each run and layer of the frame that `weights` gives, how it bears on the paper's claims.
+
+    `self_margin` is a client's own weight less its largest other one, averaged over clients.
+    `rank_correlation` is Spearman's, between weight and shared classes over all pairs of different
+    clients. It is missing if either is constant.
+    """
+    keys = [*frame.columns[: list(frame.columns).index("layer") + 1]]
+    rows = []
+    for values, layer in frame.groupby(keys, sort=False):
+        is_own = layer["client"] == layer["peer"]
+        own, others = layer[is_own].set_index("client")["value"], layer[~is_own]
+        margin = own - others.groupby("client")["value"].max()
+        pairs = others["value"], others["shared_classes"]
+        varied = all(column.nunique() > 1 for column in pairs)
+        metrics = {
+            "self_weight": own.mean(),
+            "self_margin": margin.mean(),
+            "self_largest_pct": 100 * (margin > 0).mean(),
+            "rank_correlation": spearmanr(*pairs).statistic if varied else np.nan,
+        }
+        run = dict(zip(keys, values, strict=True))
+        rows += [run | {"metric": name, "value": value} for name, value in metrics.items()]
+    return pd.DataFrame(rows)
