@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -48,6 +49,7 @@ def reproduce(
 ) -> None:
     """Run the notebooks, and write every table and figure."""
     _configure_kernels(scheduler)
+    from fedlib.experiments.rerun import committed_copy, compare_folders
     from fedlib.runs import copies, estimate
     from fedlib.runs import reproduce as reproduction
     from fedlib.runs.parameters import parse_value
@@ -63,11 +65,28 @@ def reproduce(
         click.echo(summary, err=True)
         return
     folder = Path(asked or default).resolve()
-    reproduction.reproduce(tasks, folder)
-    if keep_outputs:
-        for task in tasks:
-            copies.keep_outputs(task.notebook, folder)
+    with committed_copy(default.name) as committed:  # read first, since the run may replace it
+        reproduction.reproduce(tasks, folder)
+        if keep_outputs:
+            for task in tasks:
+                copies.keep_outputs(task.notebook, folder)
+        if committed:
+            with suppress(InputError):  # they have no numbers in common
+                found = compare_folders(committed, folder, "the committed results")
+                click.echo(f"Against the committed {default.name} results:\n{found}", err=True)
     click.echo(folder / "index.html")
+
+
+@cli.command()
+@click.argument("first", type=FOLDER)
+@click.argument("second", type=FOLDER)
+def compare(first: Path, second: Path) -> None:
+    """Set two results folders side by side. Exits with 1 if a number or a verdict moved."""
+    from fedlib.experiments.rerun import compare_folders
+
+    found = compare_folders(first, second)
+    click.echo(found)
+    sys.exit(1 if found.moved else 0)
 
 
 @cli.command()

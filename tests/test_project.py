@@ -9,7 +9,6 @@ import zipfile
 from importlib.util import resolve_name
 from pathlib import Path
 
-import pytest
 import yaml
 
 ROOT = Path(__file__).parents[1]

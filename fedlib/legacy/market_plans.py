@@ -42,21 +42,14 @@ def shared_starts(profile: Profile) -> Markets:
 
 
 def enumeration(profile: Profile) -> Markets:
-    spec = profile.oneshot.enumeration
-    common = spec.model_dump(include={"dataset", "model", "partitions"})
-    setup = MarketSetup(m=spec.clients, K=spec.members, **common)
-    return markets(profile, setup, samples=profile.oneshot.samples_each(spec.clients))
+    setup = profile.oneshot.enumeration.setup()
+    return markets(profile, setup, samples=profile.oneshot.samples_each(setup.m or 1))
 
 
 def sweeps(profile: Profile) -> Markets:
     jobs: Markets = {}
-    for sweep in profile.oneshot.sweeps:
-        for model in sweep.model:
-            for m in sweep.clients:
-                setup = MarketSetup(
-                    dataset=sweep.dataset, model=(model,), m=m, partitions=sweep.partitions
-                )
-                jobs |= markets(profile, setup, samples=profile.oneshot.samples_each(m))
+    for setup in profile.oneshot.sweep_setups():
+        jobs |= markets(profile, setup, samples=profile.oneshot.samples_each(setup.m or 1))
     return jobs
 
 

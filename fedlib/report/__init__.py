@@ -7,12 +7,13 @@ from fedlib.report.folder import Folder
 from fedlib.report.guide import Guide
 from fedlib.report.intervals import interval
 from fedlib.report.page import index_page
-from fedlib.report.style import PALETTE, SEED_RANGE, colour, palette, panels, plain, use_style
+from fedlib.report.style import BANDS, DOTS, PALETTE, colour, palette, panels, plain, use_style
 from fedlib.report.tables import Table, setting
 
 __all__ = [
+    "BANDS",
+    "DOTS",
     "PALETTE",
-    "SEED_RANGE",
     "Claim",
     "Folder",
     "Guide",

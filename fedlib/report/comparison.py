@@ -59,8 +59,8 @@ def compare(a: Folder, b: Folder, guide: Guide) -> Comparison:
     ]
     found.unjudged = {
         "timings": [id for id in shared if id in guide.timings],
-        f"only in {a.path}": [id for id in a.outputs if id not in b.outputs],
-        f"only in {b.path}": [id for id in b.outputs if id not in a.outputs],
+        f"only in {a}": [id for id in a.outputs if id not in b.outputs],
+        f"only in {b}": [id for id in b.outputs if id not in a.outputs],
     }
     for id in (id for id in shared if id not in guide.timings):
         before, after = a.frame(id), b.frame(id)
@@ -69,7 +69,7 @@ def compare(a: Folder, b: Folder, guide: Guide) -> Comparison:
         else:
             one_seed = all(len(f.records[f.outputs[id]]["seeds"]) == 1 for f in (a, b))
             _judge_numbers(found, id, before, after, one_seed)
-    found.origins["Code"] += [f"{f.path}: {line}" for f in (a, b) for line in f.stale()]
+    found.origins["Code"] += [f"{f}: {line}" for f in (a, b) for line in f.stale()]
     if not (found.identical or found.within or found.moved):
         raise InputError(
             f"{a.path} and {b.path} have no numbers in common that can be judged. "

@@ -20,6 +20,10 @@ class Folder:
     path: Path
     records: Mapping[str, Mapping[str, Any]]
     pending: Mapping[str, bytes] = field(default_factory=dict)
+    name: str = ""  # what to call it, if not by its path
+
+    def __str__(self) -> str:
+        return self.name or str(self.path)
 
     @property
     def outputs(self) -> dict[str, str]:

@@ -20,8 +20,10 @@ PALETTE = (
 _SPARE = ("#A020F0", "#8B4513", "#66D000", "#FF1493")  # each far from all of the palette's
 _colours: dict[str, str] = {}
 
-SEED_RANGE = ("pi", 100)
-"""Seaborn's `errorbar` from the lowest seed to the highest. Few seeds' intervals fill a panel."""
+# Seaborn's options for means with the range of the seeds, since few seeds' intervals fill a panel.
+BANDS: dict[str, Any] = {"errorbar": ("pi", 100), "err_kws": {"alpha": 0.08, "linewidth": 0}}
+DOTS: dict[str, Any] = {"errorbar": ("pi", 100), "kind": "point", "linestyle": "none"}
+DOTS |= {"height": 2.7, "sharex": False, "markersize": 5, "err_kws": {"linewidth": 1.2}}
 
 
 def use_style(colours: Mapping[str, str] | None = None) -> None:

@@ -89,6 +89,10 @@ class Enumeration(Section):
     members: PositiveInt = 5
     partitions: Partitions = ("noniid-lds",)
 
+    def setup(self) -> MarketSetup:
+        common = self.model_dump(include={"dataset", "model", "partitions"})
+        return MarketSetup(m=self.clients, K=self.members, **common)
+
 
 class OneshotSection(Section):
     """An experiment whose setup is left out uses the `main` markets."""
@@ -119,6 +123,15 @@ class OneshotSection(Section):
         """The mean client's size at which m clients hold as much data in all as `main`'s do."""
         each, (main, _) = self.training.samples, self.sizes(self.main)
         return each and max(1, each * main // m)
+
+    def sweep_setups(self) -> list[MarketSetup]:
+        """A setup for each architecture and number of clients in `sweeps`."""
+        return [
+            MarketSetup(dataset=sweep.dataset, model=(model,), m=m, partitions=sweep.partitions)
+            for sweep in self.sweeps
+            for model in sweep.model
+            for m in sweep.clients
+        ]
 
     def with_row(self, row: object) -> Self:
         """Keep one row of Table 6, counted from 1."""
