@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fedlib.errors import InputError
 
 if TYPE_CHECKING:
-    from fedlib.own import personalize, select
+    from fedlib.userfiles import personalize, select
 
 __all__ = ["InputError", "personalize", "select"]
 
@@ -14,4 +14,4 @@ __all__ = ["InputError", "personalize", "select"]
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("fedlib.own"), name)
+    return getattr(import_module("fedlib.userfiles"), name)

@@ -8,8 +8,8 @@ from pathlib import Path
 import click
 
 from fedlib.errors import InputError, RunFailed, plain_warnings
-from fedlib.own.commands import personalize, select
 from fedlib.runs.tuning import tune
+from fedlib.userfiles.commands import personalize, select
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 scheduler_option = click.option(

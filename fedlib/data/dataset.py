@@ -1,6 +1,7 @@
-"""Labelled images in memory, standardised as they are asked for."""
+"""Labelled images, or rows of features, in memory, standardised as they are asked for."""
 
 import hashlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,28 +18,38 @@ class Dataset:
     """The official training images, then the official test images, pooled."""
 
     name: str
-    pixels: np.ndarray  # [N, C, H, W]; uint8 stands for 0..1, and float32 is taken as it is
+    pixels: np.ndarray  # [N, C, H, W] or [N, F]; uint8 stands for 0..1, and float32 for itself
     y: np.ndarray  # int64 [N], indices into class_names
     n_train: int
     class_names: tuple[str, ...]
     client: np.ndarray | None = None  # int64 [N], indices into client_names
     client_names: tuple[str, ...] = ()
 
+    @classmethod
+    def pooled(
+        cls, name: str, parts: Sequence[tuple[np.ndarray, ArrayLike]], class_names: Iterable[str]
+    ) -> "Dataset":
+        """A dataset from the training images and labels, then the test images and labels."""
+        pixels = np.ascontiguousarray(np.concatenate([x for x, _ in parts]))
+        y = np.concatenate([y for _, y in parts]).astype(np.int64)
+        return cls(name, pixels, y, len(parts[0][0]), tuple(class_names))
+
     def __len__(self) -> int:
         return len(self.y)
 
     def __repr__(self) -> str:
         size = " x ".join(map(str, self.shape))
-        return f"<{self.name}: {len(self):,} images of {size}, {self.classes} classes>"
+        samples = "rows" if len(self.shape) == 1 else "images"
+        return f"<{self.name}: {len(self):,} {samples} of {size}, {self.classes} classes>"
 
     @property
     def classes(self) -> int:
         return len(self.class_names)
 
     @property
-    def shape(self) -> tuple[int, int, int]:
-        _, channels, height, width = self.pixels.shape
-        return channels, height, width
+    def shape(self) -> tuple[int, ...]:
+        """A sample's (channels, height, width), or a row's (features,). Features are channels."""
+        return self.pixels.shape[1:]
 
     @cached_property
     def checksum(self) -> str:
@@ -64,7 +75,8 @@ class Dataset:
         """The images at `indices`, or all of them, as standardised float32 [n, C, H, W]."""
         chosen = self.pixels if indices is None else self.pixels[np.asarray(indices, np.int64)]
         x = torch.from_numpy(chosen.astype(np.float32, order="C"))
-        mean, std = (torch.from_numpy(v * self._white).view(-1, 1, 1) for v in self._moments)
+        by_channel = (-1, 1, 1) if x.ndim == 4 else (-1,)
+        mean, std = (torch.from_numpy(v * self._white).view(by_channel) for v in self._moments)
         return x.sub_(mean).div_(std)
 
     def labels(self, indices: ArrayLike | None = None) -> Tensor:
@@ -78,14 +90,15 @@ class Dataset:
     def _moments(self) -> tuple[np.ndarray, np.ndarray]:
         train = self.pixels[: self.n_train]
         step = max(1, _CHUNK // train[0].size)
-        origin = train[0, :, 0, 0].astype(np.float64)  # keeps a large offset from cancelling
+        channels = self.shape[0]
+        # Measuring from the first value keeps a large offset from cancelling.
+        origin = train[0].reshape(channels, -1)[:, 0].astype(np.float64)
         total, squares = np.zeros((2, len(origin)))
         for start in range(0, len(train), step):
-            for channel, zero in enumerate(origin):
-                values = train[start : start + step, channel].astype(np.float64).ravel()
-                values -= zero
-                total[channel] += values.sum()
-                squares[channel] += values @ values
+            chunk = train[start : start + step]
+            values = chunk.reshape(len(chunk), channels, -1) - origin[:, None]
+            total += values.sum(axis=(0, 2))
+            squares += np.einsum("ncp,ncp->c", values, values)
         count = train[:, 0].size
         std = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0)) / self._white
         mean = (origin + total / count) / self._white

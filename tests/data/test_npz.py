@@ -12,6 +12,7 @@ from fedlib.errors import InputError
 
 X = np.random.default_rng(0).integers(256, size=(6, 3, 8, 10), dtype=np.uint8)
 Y = np.array([0, 1, 0, 1, 0, 1])
+PETS = np.array(["cat", "dog"])[Y]
 
 
 @pytest.fixture
@@ -54,13 +55,14 @@ def test_labels_from_1_to_26_make_26_classes(load):
 
 
 def test_labels_and_clients_may_be_text_or_whole_floats(load):
-    dataset = load(
-        y_train=np.array(["dog", "cat"] * 3, "S"),
-        client_train=np.array([[10.0], [2.0], [-1.0]] * 2),
-        x_test=X[:1],
-        y_test=["éland"],
-        client_test=[2],
-    )
+    with pytest.warns(UserWarning, match=r"y_test has labels that y_train lacks \('éland'\)"):
+        dataset = load(
+            y_train=np.array(["dog", "cat"] * 3, "S"),
+            client_train=np.array([[10.0], [2.0], [-1.0]] * 2),
+            x_test=X[:1],
+            y_test=["éland"],
+            client_test=[2],
+        )
     assert dataset.class_names == ("cat", "dog", "éland")
     assert dataset.y.tolist() == [1, 0, 1, 0, 1, 0, 2] and dataset.n_train == 6
     assert dataset.client_names == ("-1", "2", "10") and dataset.client[-1] == 1
@@ -82,6 +84,42 @@ def test_a_file_never_takes_an_official_name(load):
     assert (load().name, load("CIFAR10").name) == ("mine", "CIFAR10.npz")
 
 
+def test_rows_are_standardised_feature_by_feature(load):
+    dataset = load(x_train=[[1, 10], [3, 50]], y_train=[0, 1], x_test=[[5, 30]], y_test=[1])
+    assert dataset.shape == (2,) and dataset.images().tolist() == [[-1, -1], [1, 1], [3, 0]]
+
+
+def test_medmnists_names_and_its_validation_part(load):
+    parts = {"train": slice(3), "val": slice(3, 4), "test": slice(4, 6)}
+    arrays = {f"{part}_images": X[rows] for part, rows in parts.items()}
+    arrays |= {f"{part}_labels": Y[rows, None] for part, rows in parts.items()}
+    plain = load("plain", x_train=X[:4], y_train=Y[:4], x_test=X[4:], y_test=Y[4:])
+    assert load(x_train=None, y_train=None, **arrays).checksum == plain.checksum
+    assert npz.samples_of(arrays).part.tolist() == ["train"] * 3 + ["val", "test", "test"]
+    with pytest.raises(InputError, match="val_labels has 6 entries, but val_images has 1"):
+        npz.samples_of(arrays | {"val_labels": Y})
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"x_train": np.ones((6, 16, 16, 16))}, r"channel axis is unclear.*\(N, H, W, C\)"),
+        ({"x_train": np.ones((6, 10, 28, 32))}, r"channel axis is unclear.*\(N, C, H, W\)"),
+        ({"y_train": ["cat", "Cat", "dog"] * 2}, "'Cat' and 'cat' count as two classes"),
+        ({"client_train": ["St Mary", "st_mary"] * 3}, "count as two clients"),
+    ],
+)
+def test_what_is_doubtful_is_named(load, arrays, message):
+    with pytest.warns(UserWarning, match=message):
+        load(**arrays)
+
+
+def test_a_test_part_that_alone_was_standardised_is_named(load):
+    x = np.random.default_rng(0).random((60, 8, 8))
+    with pytest.warns(UserWarning, match="Check that both were scaled alike"):
+        load(x_train=x[:30], y_train=[0, 1] * 15, x_test=2 * x[30:] - 1, y_test=[0, 1] * 15)
+
+
 def holding(value):
     x = X.astype(float)
     x[4, 1, 2, 3] = value
@@ -99,7 +137,14 @@ def holding(value):
         ({"client_train": Y[:2]}, "client_train has 2 entries"),
         ({"x_train": 3}, "x_train is a single value"),
         ({"x_train": X[:0], "y_train": Y[:0]}, "x_train is empty"),
-        ({"x_train": X.reshape(6, -1)}, r"shape \(6, 240\)"),
+        ({"x_train": X[..., None]}, r"shape \(6, 3, 8, 10, 1\)"),
+        ({"x_train": X / 1, "x_test": X / 255, "y_test": Y}, "reach 25.*but x_test's 0.9"),
+        ({"x_train": X / 255, "x_test": X / 1, "y_test": Y}, "Put both on one scale"),
+        ({"y_train": PETS, "x_test": X, "y_test": Y}, "such as 'cat', but y_test has '0'"),
+        ({"x_test": X[:1], "y_test": ["dog"]}, "such as '0', but y_test has 'dog'"),
+        ({"y_train": PETS, "x_test": X[:2], "y_test": ["Cat", "dog"]}, "'cat'.*has 'Cat'"),
+        ({"y_train": PETS, "x_test": X[:2], "y_test": ["cat", "dog "]}, "'dog'.*has 'dog '"),
+        ({"y_train": np.tri(6, 14)}, r"y_train\[1\] has several ones.*multi-label"),
         ({"x_train": holding(np.nan)}, r"x_train\[4\] holds NaN"),
         ({"x_train": X / 1, "x_test": holding(1e300), "y_test": Y}, r"x_test\[4\] holds NaN"),
         ({"x_test": X / 255, "y_test": Y}, "x_train is uint8, but x_test is float64"),

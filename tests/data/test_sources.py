@@ -12,6 +12,7 @@ import tarfile
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -19,9 +20,10 @@ import numpy as np
 import pytest
 from PIL import Image
 from scipy.io import savemat
+from torchvision.datasets import CIFAR10, CIFAR100, EMNIST, SVHN
 
 from fedlib.data import DataUnavailable, load_dataset, sources
-from fedlib.data.sources import cifar, emnist, fashion, femnist, fetch, svhn
+from fedlib.data.sources import cifar, fashion, femnist, fetch
 from fedlib.errors import InputError
 
 GREY = np.random.default_rng(0).integers(256, size=(7, 28, 28), dtype=np.uint8)
@@ -42,7 +44,8 @@ def machine(tmp_path, monkeypatch):
             self.send_response(200)
             self.send_header("Content-Length", len(files[name]))
             self.end_headers()
-            self.wfile.write(files[name][: 10 if name in cut else None])
+            with suppress(ConnectionError):  # torchvision first asks only for redirects
+                self.wfile.write(files[name][: 10 if name in cut else None])
 
         def log_message(self, *_):
             pass
@@ -53,7 +56,7 @@ def machine(tmp_path, monkeypatch):
 
     def serve(name, data):
         files[name] = data
-        return fetch.Remote(url + name, hashlib.sha256(data).hexdigest())
+        return fetch.Remote(url + name, hashlib.sha256(data).hexdigest(), md5(data))
 
     for folder in ("by hand", "bin"):
         (tmp_path / folder).mkdir()
@@ -63,6 +66,8 @@ def machine(tmp_path, monkeypatch):
     system_path = os.environ["PATH"]
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.setattr(fashion, "URL", url)
+    for kind in (CIFAR10, CIFAR100, EMNIST):
+        monkeypatch.setattr(kind, "url", url + kind.url.rpartition("/")[2])
     monkeypatch.setattr(fashion, "INSTALLED", tmp_path / "installed")
     yield SimpleNamespace(
         serve=serve,
@@ -78,6 +83,10 @@ def machine(tmp_path, monkeypatch):
     sources._official.cache_clear()
 
 
+def md5(data):
+    return hashlib.md5(data).hexdigest()
+
+
 def load_again(name):
     sources._official.cache_clear()
     return load_dataset(name)
@@ -87,11 +96,11 @@ def idx(array):
     return bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.tobytes()
 
 
-def tar(members):
+def tar(members, folder="cifar"):
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
         for name, data in members.items():
-            info = tarfile.TarInfo(f"cifar/{name}")
+            info = tarfile.TarInfo(f"{folder}/{name}")
             info.size = len(data)
             archive.addfile(info, io.BytesIO(data))
     return buffer.getvalue()
@@ -133,7 +142,7 @@ def test_fashion_is_downloaded_once_however_many_ask(machine, fashion_files):
         for dataset in pool.map(fashion.read, ["FashionMNIST"] * 3):
             check(dataset, "FashionMNIST", GREY, 5)
     check(load_dataset("fashion-mnist"), "FashionMNIST", GREY, 5)
-    assert machine.requests == list(fashion_files)
+    assert machine.requests == [name for name in fashion_files for _ in ("redirects", "file")]
 
 
 @pytest.mark.parametrize("place", ["by hand", "by hand/FashionMNIST/raw", "installed"])
@@ -204,37 +213,43 @@ def emnist_archive(split, labels):
 )
 def test_emnist_is_turned_upright_and_counts_from_zero(machine, monkeypatch, split, first, classes):
     remote = machine.serve("gzip.zip", emnist_archive(split, LABELS + first))
-    monkeypatch.setattr(emnist, "ARCHIVE", remote)
+    monkeypatch.setattr(EMNIST, "md5", remote.md5)
     dataset = load_dataset(f"emnist-{split}")
     check(dataset, f"EMNIST {split.title()}", GREY, 5)
     assert dataset.classes == classes and machine.kept() == ["gzip.zip"]
 
 
-@pytest.mark.parametrize(("fault", "named"), [("cut", "interrupted after 10"), ("page", "SHA-256")])
-def test_a_bad_download_is_named_and_not_kept(machine, monkeypatch, fault, named):
+@pytest.mark.parametrize("fault", ["cut", "page"])
+def test_a_bad_download_is_named_and_not_kept(machine, monkeypatch, fault):
     archive = emnist_archive("digits", LABELS)
-    monkeypatch.setattr(emnist, "ARCHIVE", machine.serve("gzip.zip", archive))
+    monkeypatch.setattr(EMNIST, "md5", machine.serve("gzip.zip", archive).md5)
     if fault == "cut":
         machine.cut.add("gzip.zip")
     else:
         machine.files["gzip.zip"] = b"<html>This page has moved</html>"
-    with pytest.raises(DataUnavailable, match=f"EMNIST Digits.*gzip.zip failed.*{named}"):
+    with pytest.raises(DataUnavailable, match=r"EMNIST Digits.*gzip.zip failed.*checksum"):
         load_dataset("emnist-digits")
     assert not machine.kept()
 
-    write(machine.by_hand, {"gzip.zip": archive})
+    machine.requests.clear()
+    write(machine.by_hand / "EMNIST/raw", {"gzip.zip": archive})
     check(load_dataset("emnist-digits"), "EMNIST Digits", GREY, 5)
-    assert len(machine.requests) == 1
+    assert not machine.requests
 
 
 def test_svhn_calls_label_ten_zero(machine, monkeypatch):
-    labels, remotes = np.array([10, 1, 2, 9, 10, 10, 5], np.uint8), []
+    labels = np.array([10, 1, 2, 9, 10, 10, 5], np.uint8)
     for part, rows in (("train", slice(5)), ("test", slice(5, None))):
         buffer = io.BytesIO()
         savemat(buffer, {"X": COLOUR[rows].transpose(2, 3, 1, 0), "y": labels[rows, None]})
-        remotes.append(machine.serve(f"{part}_32x32.mat", buffer.getvalue()))
-    monkeypatch.setattr(svhn, "FILES", remotes)
+        remote = machine.serve(f"{part}_32x32.mat", buffer.getvalue())
+        monkeypatch.setitem(SVHN.split_list, part, [remote.url, remote.name, remote.md5])
     check(load_dataset("svhn"), "SVHN", COLOUR, 5, [0, 1, 2, 9, 0, 0, 5])
+
+    write(machine.by_hand, machine.files)
+    machine.files.clear()
+    shutil.rmtree(fetch.cache_folder("svhn"))
+    check(load_again("svhn"), "SVHN", COLOUR, 5, [0, 1, 2, 9, 0, 0, 5])
 
 
 @pytest.mark.parametrize("classes", [10, 100])
@@ -253,18 +268,24 @@ def test_both_cifar_formats_give_the_same_data(machine, monkeypatch, classes):
         binary[f"{name}.bin"] = b"".join(records)
         data = COLOUR[rows].reshape(len(rows), -1)
         python[name] = pickle.dumps({"data": data, f"{fine}labels": LABELS[rows].tolist()})
-    monkeypatch.setitem(cifar.BINARY, classes, machine.serve("binary.tar.gz", tar(binary)))
-    monkeypatch.setitem(cifar.PYTHON, classes, machine.serve("python.tar.gz", tar(python)))
+    kind = CIFAR10 if classes == 10 else CIFAR100
+    archive = machine.serve(kind.filename, tar(python, kind.base_folder))
+    *train, test = ([name, md5(python[name])] for name in batches)
+    official = {"tgz_md5": archive.md5, "train_list": train, "test_list": [test]}
+    for name, value in (official | {"meta": kind.meta | {"md5": md5(python[meta])}}).items():
+        monkeypatch.setattr(kind, name, value)
     dataset = load_dataset(f"cifar{classes}")
     check(dataset, f"CIFAR{classes}", COLOUR, 5)
-    assert dataset.class_names == tuple(names)
+    assert dataset.class_names == tuple(names) and machine.kept() == [kind.filename]
 
-    write(machine.by_hand, {"python.tar.gz": machine.files["python.tar.gz"]})
-    assert load_again(f"cifar{classes}").checksum == dataset.checksum
-    write(machine.by_hand, {"python.tar.gz": tar(python | {"extra": b""})})
-    monkeypatch.setattr(pickle, "loads", lambda *_, **__: pytest.fail("unpickled"))
+    monkeypatch.setattr(pickle, "load", lambda *_, **__: pytest.fail("unpickled"))
+    write(machine.by_hand, {kind.filename: tar(python | {"extra": b""}, kind.base_folder)})
     with pytest.raises(InputError, match=r"python.tar.gz is not the official file"):
         load_again(f"cifar{classes}")
+
+    monkeypatch.setitem(cifar.BINARY, classes, machine.serve("binary.tar.gz", tar(binary)))
+    write(machine.by_hand, {"binary.tar.gz": machine.files["binary.tar.gz"]})
+    assert load_again(f"cifar{classes}").checksum == dataset.checksum
 
 
 def test_leafs_femnist_keeps_its_writers_and_split(machine):

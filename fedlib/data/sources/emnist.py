@@ -2,17 +2,13 @@
 
 import gzip
 import zipfile
+from pathlib import Path
 from string import ascii_uppercase, digits
-
-import numpy as np
+from tempfile import TemporaryDirectory
 
 from fedlib.data.dataset import Dataset
-from fedlib.data.sources import fetch, idx
+from fedlib.data.sources import fetch
 
-ARCHIVE = fetch.Remote(
-    "https://biometrics.nist.gov/cs_links/EMNIST/gzip.zip",
-    "fb9bb67e33772a9cc0b895e4ecf36d2cf35be8b709693c3564cea2a019fcda8e",
-)
 CLASSES = {
     "digits": digits,
     "letters": ascii_uppercase,
@@ -21,14 +17,17 @@ CLASSES = {
 
 
 def read(label: str, split: str) -> Dataset:
-    path = fetch.obtain(label, ARCHIVE, "emnist", "EMNIST/raw")
-    with zipfile.ZipFile(path) as archive:
-        parts = [
-            gzip.decompress(archive.read(f"gzip/emnist-{split}-{part}-{kind}-ubyte.gz"))
-            for part in ("train", "test")
-            for kind in ("images-idx3", "labels-idx1")
-        ]
-    transposed, y, n_train = idx.pooled(parts)
-    upright = np.ascontiguousarray(transposed.swapaxes(2, 3))
+    from torchvision.datasets import EMNIST
+
+    path = fetch.obtain(label, fetch.Remote(EMNIST.url, md5=EMNIST.md5), "emnist", "EMNIST/raw")
+    # torchvision would unpack all six splits for good, and trust those files unchecked.
+    with zipfile.ZipFile(path) as archive, TemporaryDirectory() as root:
+        raw = Path(root, "EMNIST", "raw")
+        raw.mkdir(parents=True)
+        for member in archive.namelist():
+            if member.startswith(f"gzip/emnist-{split}-") and member.endswith(".gz"):
+                (raw / Path(member).stem).write_bytes(gzip.decompress(archive.read(member)))
+        parts = [EMNIST(root, split, train=train) for train in (True, False)]
     first = 1 if split == "letters" else 0
-    return Dataset(label, upright, y - first, n_train, tuple(CLASSES[split]))
+    upright = [(part.data.mT[:, None].numpy(), part.targets.numpy() - first) for part in parts]
+    return Dataset.pooled(label, upright, CLASSES[split])

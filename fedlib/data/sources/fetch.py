@@ -1,19 +1,19 @@
 """Finding a dataset's files, or downloading them, and checking what they hold."""
 
+import hashlib
 import http.client
 import os
-import urllib.request
+import socket
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
-from tqdm import tqdm
 
 from fedlib.errors import InputError
-from fedlib.files import atomic, sha256, user_cache
+from fedlib.files import atomic, user_cache
 
 TIMEOUT = 10  # seconds of silence before a server is given up on
 
@@ -28,22 +28,25 @@ class WrongFile(Exception):
 
 @dataclass(frozen=True)
 class Remote:
-    """An official file, known by its SHA-256."""
+    """An official file, known by its SHA-256, or by the MD5 sum that torchvision lists."""
 
     url: str
-    sha256: str
+    sha256: str = ""
+    md5: str = ""
 
     @property
     def name(self) -> str:
         return self.url.rpartition("/")[2]
 
     def check(self, path: Path) -> None:
-        expect(sha256(path), self.sha256)
+        with path.open("rb") as file:
+            found = hashlib.file_digest(file, "sha256" if self.sha256 else "md5").hexdigest()
+        expect(found, self.sha256 or self.md5)
 
 
 def expect(found: str, expected: str) -> None:
     if found != expected:
-        raise WrongFile(f"its SHA-256 starts {found[:12]}, not {expected[:12]}")
+        raise WrongFile(f"its checksum starts {found[:12]}, not {expected[:12]}")
 
 
 def cache_folder(folder: str) -> Path:
@@ -108,7 +111,8 @@ def obtain(label: str, remote: Remote, folder: str, *others: str) -> Path:
         return found
     with only_fetcher(folder) as target:
         path = target / remote.name
-        if path.is_file() and sha256(path) == remote.sha256:  # fetched while we waited
+        with suppress(FileNotFoundError, WrongFile):
+            remote.check(path)  # another process may have fetched it while we waited
             return path
         try:
             with atomic(path) as scratch:
@@ -120,19 +124,18 @@ def obtain(label: str, remote: Remote, folder: str, *others: str) -> Path:
 
 
 def failure(url: str, problem: WrongFile) -> str:
-    return f"the download of {url} failed ({problem}), and nothing of it was kept"
+    return f"the download of {url} failed or was cut short ({problem}), and nothing of it was kept"
 
 
 def download(url: str, path: Path) -> None:
-    """Copy `url` to `path`, with progress on stderr. Raises WrongFile unless all of it came."""
+    """Copy `url` to a new file, with progress on stderr. The caller checks what came."""
+    from torchvision.datasets.utils import download_url
+
+    usual = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(TIMEOUT)  # torchvision would wait for ever behind a firewall
     try:
-        with urllib.request.urlopen(url, timeout=TIMEOUT) as reply, path.open("wb") as file:
-            size = int(reply.headers.get("Content-Length") or 0)
-            name = url.rpartition("/")[2]
-            with tqdm(desc=name, total=size, unit="B", unit_scale=True, delay=2) as progress:
-                while block := reply.read(1 << 16):
-                    progress.update(file.write(block))
-            if file.tell() < size:
-                raise WrongFile(f"it was interrupted after {file.tell():,} of {size:,} bytes")
-    except (OSError, http.client.HTTPException) as error:
+        download_url(url, path.parent, path.name)
+    except (OSError, RuntimeError, http.client.HTTPException) as error:
         raise WrongFile(str(error) or type(error).__name__) from None
+    finally:
+        socket.setdefaulttimeout(usual)

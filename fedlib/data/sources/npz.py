@@ -1,9 +1,12 @@
-"""The user's own images, from an .npz file or from arrays with the same names."""
+"""The user's own images or rows, from an .npz file or from arrays with the same names."""
 
 import math
+import re
+import warnings
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -11,29 +14,44 @@ from numpy.lib import format as npy
 from numpy.typing import ArrayLike
 
 from fedlib.data.dataset import Dataset
+from fedlib.data.sources import samples
+from fedlib.data.sources.samples import MAX_CLASSES, MAX_CLIENTS, Samples
 from fedlib.errors import InputError
 
-ARRAYS = ("x_train", "y_train", "x_test", "y_test", "client_train", "client_test")
+PARTS = ("train", "val", "test")
+ARRAYS = tuple(f"{kind}_{part}" for part in PARTS for kind in ("x", "y", "client"))
+MEDMNIST = {
+    f"{kind}_{part}": f"{part}_{word}"
+    for part in PARTS
+    for kind, word in (("x", "images"), ("y", "labels"))
+}
 MAX_VALUES = 2**32  # in one array: 16 GiB as float32, over six times all of FEMNIST
 MAX_BYTES = 2**34
-MAX_CLASSES = 10_000
-MAX_CLIENTS = 100_000
 
 
 def read(path: Path, name: str) -> Dataset:
+    """An .npz file for the experiments, which pool its parts and split them again."""
+    return _dataset(read_samples(path), name)
+
+
+def from_arrays(arrays: Mapping[str, ArrayLike], name: str = "your data") -> Dataset:
+    """A dataset from arrays that are named as in an .npz file."""
+    return _dataset(samples_of(arrays), name)
+
+
+def read_samples(path: Path, validation: bool = False) -> Samples:
     """Read an .npz file. Sizes and types are checked before any array is loaded."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = {member.removesuffix(".npy"): member for member in archive.namelist()}
-            _check_names(list(members))
-            wanted = {key: members[key] for key in ARRAYS if key in members}
-            for key, member in wanted.items():
-                _check_header(archive, key, member)
-            arrays = {}
-            for key, member in wanted.items():
-                with archive.open(member) as file:
-                    arrays[key] = npy.read_array(file, allow_pickle=False)
-        return _dataset(arrays, name)
+            with _wanted(list(members), validation) as names:
+                for key, name in names.items():
+                    _check_header(archive, key, members[name])
+                arrays = {}
+                for key, name in names.items():
+                    with archive.open(members[name]) as file:
+                        arrays[key] = npy.read_array(file, allow_pickle=False)
+                return _samples(arrays)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except MemoryError:
@@ -45,38 +63,58 @@ def read(path: Path, name: str) -> Dataset:
         ) from None
 
 
-def from_arrays(arrays: Mapping[str, ArrayLike], name: str = "your data") -> Dataset:
-    """A dataset from arrays that are named as in an .npz file."""
-    _check_names(list(arrays))
+def samples_of(arrays: Mapping[str, ArrayLike], validation: bool = False) -> Samples:
+    """Read arrays that are named as in an .npz file."""
     given = {}
-    for key in ARRAYS:
-        if arrays.get(key) is None:
-            continue
-        try:
-            array = np.asarray(arrays[key])
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise InputError(f"{key} is not an array ({error}). Give a NumPy array.") from None
-        _check_size(key, array.shape, array.dtype)
-        # pandas keeps text as objects; missing values there are None or NaN.
-        given[key] = _plain(key, array) if array.dtype.hasobject else array
-    _check_names(list(given))
-    return _dataset(given, name)
+    with _wanted([name for name in arrays if arrays[name] is not None], validation) as names:
+        for key, name in names.items():
+            try:
+                array = np.asarray(arrays[name])
+            except (ValueError, TypeError, RuntimeError) as error:
+                raise InputError(f"{key} is not an array ({error}). Give a NumPy array.") from None
+            _check_size(key, array.shape, array.dtype)
+            # pandas keeps text as objects; missing values there are None or NaN.
+            given[key] = _plain(key, array) if array.dtype.hasobject else array
+        return _samples(given)
 
 
-def _check_names(names: list[str]) -> None:
-    for key in names:  # other arrays are ignored, but X_test is surely meant for us
-        meant = key.lower().replace("clients", "client")
-        if meant in ARRAYS and meant not in names:
-            raise InputError(f"There is an array {key}, but no {meant}. Rename it.")
-    needed = ["x_train", "y_train"]
-    if {"x_test", "y_test", "client_test"} & set(names):
-        needed += ["x_test", "y_test"]
-        if {"client_train", "client_test"} & set(names):
-            needed += ["client_train", "client_test"]
+def _dataset(found: Samples, name: str) -> Dataset:
+    for note in found.notes:
+        warnings.warn(note, stacklevel=3)
+    n_train = int(np.sum(found.part != "test"))
+    clients = found.client, found.client_names
+    return Dataset(name, found.x, found.y, n_train, found.class_names, *clients)
+
+
+@contextmanager
+def _wanted(found: list[str], validation: bool) -> Iterator[dict[str, str]]:
+    """The arrays to read, as {our name: the user's}. Errors in the block use the user's names.
+
+    x_val is read only if `validation` asks for it. MedMNIST's three parts always are.
+    """
+    theirs = MEDMNIST if "train_images" in found and "x_train" not in found else {}
+    names = {key: theirs.get(key, key) for key in ARRAYS if validation or theirs or "val" not in key}
+    try:
+        _check_names(found, names)
+        yield {key: name for key, name in names.items() if name in found}
+    except InputError as error:
+        message = re.sub(r"\b[xy]_[a-z]+", lambda key: theirs.get(key[0], key[0]), str(error))
+        raise InputError(message) from None
+
+
+def _check_names(found: list[str], names: dict[str, str]) -> None:
+    for name in found:  # other arrays are ignored, but X_test is surely meant for us
+        intended = name.lower().replace("clients", "client").replace("_valid", "_val")
+        if intended in names.values() and intended not in found:
+            raise InputError(f"There is an array {name}, but no {intended}. Rename it.")
+    present = [key.split("_") for key, name in names.items() if name in found]
+    parts = dict.fromkeys(["train", *(part for _, part in present)])
+    kinds = dict.fromkeys(["x", "y", *(kind for kind, _ in present)])
+    needed = [f"{kind}_{part}" for kind in kinds for part in parts]
     for key in needed:
-        if key not in names:
+        if names[key] not in found:
             raise InputError(
-                f"The array {key} is missing (found: {', '.join(names[:12]) or 'none'}). "
+                f"The array {key} is missing (found: {', '.join(found[:12]) or 'none'}). "
                 f"Give {', '.join(needed)}."
             )
 
@@ -110,92 +148,122 @@ def _plain(key: str, array: np.ndarray) -> np.ndarray:
     return np.array(array.tolist())
 
 
-def _dataset(arrays: dict[str, np.ndarray], name: str) -> Dataset:
-    parts = ["train", "test"] if "x_test" in arrays else ["train"]
+def _samples(arrays: dict[str, np.ndarray]) -> Samples:
     for key, array in arrays.items():
-        images = "x_" + key.partition("_")[2]
+        inputs = "x_" + key.partition("_")[2]
         if array.ndim == 0:
-            raise InputError(f"{key} is a single value. Give one entry for each image.")
-        if len(array) != len(arrays[images]):
+            raise InputError(f"{key} is a single value. Give one entry for each sample.")
+        if len(array) != len(arrays[inputs]):
             raise InputError(
-                f"{key} has {len(array):,} entries, but {images} has {len(arrays[images]):,}. "
-                "Give one for each image."
+                f"{key} has {len(array):,} entries, but {inputs} has {len(arrays[inputs]):,}. "
+                "Give one for each sample."
             )
     if not len(arrays["x_train"]):
-        raise InputError("x_train is empty. Give some images to train on.")
-    parts = [part for part in parts if len(arrays[f"x_{part}"])]
-    pixels = _pixels({f"x_{part}": arrays[f"x_{part}"] for part in parts})
-    y, class_names = _codes(arrays, "y", parts, MAX_CLASSES)
-    if len(class_names) < 2:
-        raise InputError(f"Every label is {class_names[0]!r}. Give at least two classes.")
-    clients = _codes(arrays, "client", parts, MAX_CLIENTS) if "client_train" in arrays else ()
-    return Dataset(name, pixels, y, len(arrays["x_train"]), class_names, *clients)
+        raise InputError("x_train is empty. Give some samples to train on.")
+    sizes = {part: n for part in PARTS if (n := len(arrays.get(f"x_{part}", ())))}
+    x, notes = _pixels({f"x_{part}": arrays[f"x_{part}"] for part in sizes})
+
+    labels = _columns(arrays, "y", list(sizes))
+    y, class_names = samples.numbered("y_train", _joined(labels), MAX_CLASSES)
+    samples.check_classes(class_names)
+    notes += samples.compare_labels(labels)
+    client: np.ndarray | None = None
+    client_names: tuple[str, ...] = ()
+    if "client_train" in arrays:
+        ids = _joined(_columns(arrays, "client", list(sizes)))
+        client, client_names = samples.numbered("client_train", ids, MAX_CLIENTS)
+        for a, b in samples.lookalikes(client_names)[:1]:
+            notes.append(f"{a!r} and {b!r} count as two clients. If they are one, spell them alike.")
+    part = np.repeat(list(sizes), list(sizes.values()))
+    form = {"inputs": "arrays", "channels_last": _channels_last(arrays["x_train"].shape)}
+    return Samples(x, part, y, class_names, client, client_names, form, notes)
 
 
-def _pixels(parts: dict[str, np.ndarray]) -> np.ndarray:
-    images = [channels_first(key, x) for key, x in parts.items()]
-    train, test = images[0], images[-1]
-    if train.shape[1:] != test.shape[1:]:
-        raise InputError(
-            f"x_train's images are {train.shape[1:]} (channels, height, width), but x_test's are "
-            f"{test.shape[1:]}. Make them the same."
-        )
-    as_bytes = [x.dtype == np.uint8 for x in images]
-    if any(as_bytes) and not all(as_bytes):
-        raise InputError(
-            f"x_train is {train.dtype}, but x_test is {test.dtype}, so their scales may differ. "
-            "Save both as uint8, or both as floats."
-        )
-    pixels = np.empty((sum(map(len, images)), *train.shape[1:]), "u1" if as_bytes[0] else "f4")
+def _pixels(given: dict[str, np.ndarray]) -> tuple[np.ndarray, list[str]]:
+    """All the parts' samples in one array, with notes on what is doubtful about them."""
+    parts = {key: channels_first(key, x) for key, x in given.items()}
+    train, notes = parts["x_train"], _axis_notes(given["x_train"].shape)
+    for key, x in parts.items():
+        if x.shape[1:] != train.shape[1:]:
+            raise InputError(
+                f"x_train's samples are {train.shape[1:]} (channels first), but {key}'s are "
+                f"{x.shape[1:]}. Make them the same."
+            )
+        if (x.dtype == np.uint8) != (train.dtype == np.uint8):
+            raise InputError(
+                f"x_train is {train.dtype}, but {key} is {x.dtype}, so their scales may differ. "
+                "Save both as uint8, or both as floats."
+            )
+    ends = np.cumsum([len(x) for x in parts.values()])
+    pixels = np.empty((ends[-1], *train.shape[1:]), "u1" if train.dtype == np.uint8 else "f4")
     with np.errstate(over="ignore"):
-        np.concatenate(images, out=pixels, casting="unsafe")
-    if not as_bytes[0]:
-        flat = pixels.reshape(len(pixels), -1)
+        np.concatenate(list(parts.values()), out=pixels, casting="unsafe")
+    for key, x in zip(parts, np.split(pixels, ends[:-1]), strict=True):
+        flat = x.reshape(len(x), -1)
         for i in np.flatnonzero(~(np.isfinite(flat.min(axis=1)) & np.isfinite(flat.max(axis=1)))):
-            where = f"x_train[{i}]" if i < len(train) else f"x_test[{i - len(train)}]"
-            raise InputError(f"{where} holds NaN or an infinite value. Mend or remove that image.")
-    return pixels
+            gaps = " For rows with missing values, give a CSV table." if x.ndim == 2 else ""
+            raise InputError(f"{key}[{i}] holds NaN or an infinite value. Mend or remove it.{gaps}")
+        if key != "x_train":
+            notes += samples.compare_scales(pixels[: len(train)], key, x)
+    return pixels, notes
 
 
 def channels_first(key: str, x: np.ndarray) -> np.ndarray:
-    if x.ndim not in (3, 4) or x.dtype.kind not in "buif" or 0 in x.shape:
+    if x.ndim not in (2, 3, 4) or x.dtype.kind not in "buif" or 0 in x.shape:
         raise InputError(
-            f"{key} is {x.dtype} of shape {x.shape}. Give numbers, shaped (N, H, W), "
+            f"{key} is {x.dtype} of shape {x.shape}. Give numbers, shaped (N, F), (N, H, W), "
             "(N, H, W, C) or (N, C, H, W)."
         )
     if x.ndim == 3:
         return x[:, None]
-    return x if x.shape[1] < x.shape[3] else x.transpose(0, 3, 1, 2)  # channels are the fewer
+    return x.transpose(0, 3, 1, 2) if _channels_last(x.shape) else x
 
 
-def _codes(
-    arrays: dict[str, np.ndarray], kind: str, parts: list[str], limit: int
-) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Number the distinct labels or client ids from 0, in sorted order, and keep their names."""
-    columns = [_ids(f"{kind}_{part}", arrays[f"{kind}_{part}"]) for part in parts]
-    if len({column.dtype.kind for column in columns}) > 1:
-        columns = [column.astype(str) for column in columns]
-    names, codes = np.unique(np.concatenate(columns), return_inverse=True)
-    if len(names) > limit:
-        raise InputError(
-            f"{kind}_train has {len(names):,} distinct values, beyond the limit of {limit:,}. "
-            "Merge some, or check that it is the right array."
-        )
-    return codes.astype(np.int64), tuple(map(str, names))
+def _channels_last(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 4 and shape[3] <= shape[1]  # channels are the fewer
+
+
+def _axis_notes(shape: tuple[int, ...]) -> list[str]:
+    """The channel axis is clear if it has at most four entries, or leaves a square image."""
+    if len(shape) != 4:
+        return []
+    channels, side = sorted((shape[1], shape[3]))
+    if channels < side and (channels <= 4 or side == shape[2]):
+        return []
+    layout = "(N, H, W, C)" if _channels_last(shape) else "(N, C, H, W)"
+    return [
+        f"x_train has the shape {shape}, so its channel axis is unclear. It was read as {layout}, "
+        f"with {channels} channels. If that is wrong, reorder its axes."
+    ]
+
+
+def _columns(arrays: dict[str, np.ndarray], kind: str, parts: list[str]) -> dict[str, np.ndarray]:
+    return {key: _ids(key, arrays[key]) for key in (f"{kind}_{part}" for part in parts)}
+
+
+def _joined(columns: dict[str, np.ndarray]) -> np.ndarray:
+    mixed = len({column.dtype.kind for column in columns.values()}) > 1
+    return np.concatenate([column.astype(str) if mixed else column for column in columns.values()])
 
 
 def _ids(key: str, values: np.ndarray) -> np.ndarray:
+    if values.ndim == 2 and values.shape[1] > 1 and values.dtype.kind in "buif":
+        for i in np.flatnonzero((values == 1).sum(axis=1) > 1):
+            raise InputError(
+                f"{key}[{i}] has several ones, so this is a multi-label task. Each sample must "
+                f"have one class: train on one column at a time, such as {key}[:, 0]."
+            )
     if values.size != len(values) or values.dtype.kind not in "buifSU":
         raise InputError(
             f"{key} is {values.dtype} of shape {values.shape}. Give one integer or string for "
-            "each image (for one-hot rows, their argmax)."
+            "each sample (for one-hot rows, their argmax)."
         )
     values = values.ravel()
     if values.dtype.kind == "S":
         values = np.char.decode(values, "utf-8", "backslashreplace")
     if values.dtype.kind == "U":
         for i in np.flatnonzero(np.char.strip(values) == ""):
-            raise InputError(f"{key}[{i}] is blank. Fill it in, or remove that image.")
+            raise InputError(f"{key}[{i}] is blank. Fill it in, or remove that sample.")
         return values
     if values.dtype.kind == "f":
         for i in np.flatnonzero(~(np.abs(values) < 2.0**63) | (values != np.rint(values))):

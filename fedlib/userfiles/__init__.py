@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedlib.own.clients import Personalized, personalize
-    from fedlib.own.team import Team, select
+    from fedlib.userfiles.clients import Personalized, personalize
+    from fedlib.userfiles.team import Team, select
 
 __all__ = ["Personalized", "Team", "personalize", "select"]
 

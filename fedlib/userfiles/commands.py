@@ -41,7 +41,7 @@ def select(
     MARKET_DIR holds .safetensors, .pt or .pth files, and a market.csv with the columns file,
     score and size.
     """
-    from fedlib.own.team import select
+    from fedlib.userfiles.team import select
 
     team = select(market_dir, **given, **_settings(pairs, "market", *given))
     click.echo(csv_text(team.table if everyone else team.members), nl=False)
@@ -75,7 +75,7 @@ def personalize(file: Path, pairs: Sequence[tuple[str, str]], **given: Any) -> N
     FILE is an .npz with x_train, y_train and client_train, and optionally x_test, y_test and
     client_test.
     """
-    from fedlib.own.clients import personalize
+    from fedlib.userfiles.clients import personalize
 
     result = personalize(str(file), **given, **_settings(pairs, "data", *given))
     click.echo(csv_text(result.table), nl=False)

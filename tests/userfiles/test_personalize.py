@@ -12,7 +12,7 @@ from torch import nn
 from fedlib import personal
 from fedlib.data import load_dataset
 from fedlib.errors import InputError
-from fedlib.own import clients, commands, export, personalize
+from fedlib.userfiles import clients, commands, export, personalize
 from fedlib.seeds import drawing_from
 
 NAMES = ["=north", "St. Mary's/../ICU", "west"]

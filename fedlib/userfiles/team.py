@@ -16,10 +16,10 @@ from fedlib.errors import InputError, unknown
 from fedlib.oneshot.coverage import coverage_gains, select_by_coverage
 from fedlib.oneshot.select import check_team_size
 from fedlib.oneshot.shares import estimate_shares, smoothed_counts
-from fedlib.own.checkpoints import Checkpoint
-from fedlib.own.ensemble import Ensemble
-from fedlib.own.listing import Entry, read_listing
-from fedlib.own.market import Head, read_heads
+from fedlib.userfiles.checkpoints import Checkpoint
+from fedlib.userfiles.ensemble import Ensemble
+from fedlib.userfiles.listing import Entry, read_listing
+from fedlib.userfiles.last_layers import Head, read_heads
 from fedlib.seeds import stream
 
 METHODS = ("dedes", "coverage", "cv", "ds", "rs")

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fedlib.errors import InputError, unknown
-from fedlib.own import heads
-from fedlib.own.checkpoints import Checkpoint, bare
-from fedlib.own.listing import Entry
+from fedlib.userfiles import heads
+from fedlib.userfiles.checkpoints import Checkpoint, bare
+from fedlib.userfiles.listing import Entry
 
 MAX_VALUES = 2**31  # models times the last layer: 8 GiB, or 18 times the paper's largest market
 

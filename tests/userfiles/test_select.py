@@ -15,9 +15,9 @@ from fedlib import oneshot
 from fedlib.errors import InputError
 from fedlib.oneshot.coverage import coverage_vote, select_by_coverage
 from fedlib.oneshot.shares import estimate_shares, smoothed_counts
-from fedlib.own import checkpoints, commands, market, select
-from fedlib.own.ensemble import Ensemble
-from fedlib.own.listing import read_listing
+from fedlib.userfiles import checkpoints, commands, last_layers, select
+from fedlib.userfiles.ensemble import Ensemble
+from fedlib.userfiles.listing import read_listing
 from fedlib.seeds import drawing_from, stream
 
 SCORES = [0.9, 0.8, 0.85, 0.7, 0.95, 0.1]
@@ -77,7 +77,7 @@ def test_every_form_gives_the_same_representation_and_module(tmp_path, name):
     write(tmp_path, {name: FORMS.get(name, dict)(state)})
     if name == "legacy.pt":
         torch.save(state, tmp_path / name, _use_new_zipfile_serialization=False)
-    (head,) = market.read_heads(read_listing(tmp_path), [], needed=True)
+    (head,) = last_layers.read_heads(read_listing(tmp_path), [], needed=True)
     assert head.vector.equal(torch.cat([state["answer.weight"].flatten(), state["answer.bias"]]))
     (member,) = select(tmp_path, 1, "cv").module(Net).members
     assert all(member.state_dict()[key].equal(value) for key, value in state.items())
@@ -248,7 +248,7 @@ def test_bad_settings_are_named(folder, options, message):
 
 
 def test_a_market_too_large_is_refused_before_any_tensor_is_read(folder, monkeypatch):
-    monkeypatch.setattr(market, "MAX_VALUES", 100)
+    monkeypatch.setattr(last_layers, "MAX_VALUES", 100)
     monkeypatch.setattr(checkpoints.Checkpoint, "_stored", lambda *_: pytest.fail("read"))
     with pytest.raises(InputError, match="6 last layers of 24 values are beyond the limit"):
         select(folder, 2)

@@ -1,7 +1,7 @@
 import pytest
 
 from fedlib.errors import InputError
-from fedlib.own import listing
+from fedlib.userfiles import listing
 
 EXPECTED = [("a.pt", 0.93, 1200), ("bé.pt", 0.575, 80)]
 

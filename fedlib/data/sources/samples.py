@@ -1,0 +1,146 @@
+"""A user's labelled samples, and the mistakes in them that would silently give a wrong number."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedlib.errors import InputError
+
+MAX_CLASSES = 10_000
+MAX_CLIENTS = 100_000
+_OTHER_SCALE = 50  # catches 0..255 beside 0..1
+_ENOUGH = 20  # samples; among fewer, a part can lie outside another's range by chance
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """What a reader found. Each array has an entry for each sample."""
+
+    x: Any  # images [N, C, H, W], rows [N, F], or a table's columns
+    part: np.ndarray  # "train", "val" or "test"
+    y: np.ndarray  # indices into class_names
+    class_names: tuple[str, ...]
+    client: np.ndarray | None  # indices into client_names
+    client_names: tuple[str, ...]
+    form: dict[str, Any]  # how the samples were given, so that new ones can be read alike
+    notes: list[str]
+
+
+def numbered(what: str, values: np.ndarray, limit: int) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Number the distinct labels or client ids from 0, in sorted order, and keep their names."""
+    names, codes = np.unique(values, return_inverse=True)
+    if len(names) > limit:
+        raise InputError(
+            f"{what} has {len(names):,} distinct values, beyond the limit of {limit:,}. "
+            "Merge some, or check that you gave the right one."
+        )
+    return codes.astype(np.int64), tuple(map(str, names))
+
+
+def from_text(
+    x: Any,
+    part: np.ndarray,
+    labels: Iterable[str],
+    clients: Iterable[str],
+    form: dict[str, Any],
+    notes: list[str],
+) -> Samples:
+    """Samples whose labels and clients were typed by hand, as cells or as folders' names."""
+    coded = []
+    for what, texts, limit in (("label", labels, MAX_CLASSES), ("client", clients, MAX_CLIENTS)):
+        values = np.array([unicodedata.normalize("NFC", text) for text in texts], object)
+        if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) for text in set(values)):
+            values = values.astype(np.int64)  # so that 10 sorts after 9
+        coded.append(numbered(f"The {what}", values, limit))
+        for a, b in lookalikes(coded[-1][1]):
+            raise InputError(
+                f"The {what}s {a!r} and {b!r} look like one. Spell them alike, or rename one."
+            )
+    check_classes(coded[0][1])
+    return Samples(x, part, *coded[0], *coded[1], form, notes)
+
+
+def check_classes(names: tuple[str, ...]) -> None:
+    """Refuse labels that leave nothing to learn."""
+    if len(names) < 2:
+        raise InputError(f"Every label is {names[0]!r}. Give at least two classes.")
+
+
+def lookalikes(names: Iterable[str]) -> list[tuple[str, str]]:
+    """Pairs that differ only in case, spacing or a trailing ".0". A letter's case does count."""
+    first: dict[str, str] = {}
+    pairs = []
+    for name in names:
+        plain = re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name)).strip()
+        plain = re.sub(r"^(-?[0-9]+)\.0+$", r"\1", plain.casefold() if len(plain) > 1 else plain)
+        if first.setdefault(plain, name) != name:
+            pairs.append((first[plain], name))
+    return pairs
+
+
+def compare_labels(parts: Mapping[str, np.ndarray]) -> list[str]:
+    """Refuse parts that spell their labels differently, and return notes on lesser doubts."""
+    known = [str(label) for label in np.unique(parts["y_train"])]
+    notes = [
+        f"The labels {a!r} and {b!r} count as two classes. If they are one, spell them alike."
+        for a, b in lookalikes(known)[:1]
+    ]
+    for key, labels in parts.items():
+        given = {str(label) for label in np.unique(labels)}
+        unseen = sorted(given - set(known))
+        pairs = [(a, b) for a, b in lookalikes(known + unseen) if a in known and b in unseen]
+        other_type = (labels.dtype.kind == "U") != (parts["y_train"].dtype.kind == "U")
+        if len(unseen) == len(given) and (other_type or len(given) > 1):
+            pairs.append((known[0], unseen[0]))
+        for a, b in pairs:
+            raise InputError(
+                f"y_train has labels such as {a!r}, but {key} has {b!r}, which no model could "
+                "predict. Spell the labels alike in both."
+            )
+        if unseen:
+            notes.append(
+                f"{key} has labels that y_train lacks ({', '.join(map(repr, unseen[:5]))}), so "
+                "no model will get those right. Check that both use the same labels."
+            )
+    return notes
+
+
+def compare_scales(train: np.ndarray, key: str, other: np.ndarray) -> list[str]:
+    """Refuse a part on a far other scale than x_train, and return a note on a milder shift."""
+    peaks = typical_peak(train), typical_peak(other)
+    if min(peaks) > 0 and max(peaks) > _OTHER_SCALE * min(peaks):
+        raise InputError(
+            f"x_train's samples typically reach {peaks[0]:.3g}, but {key}'s {peaks[1]:.3g}. "
+            "Put both on one scale."
+        )
+    if min(len(train), len(other)) < _ENOUGH or not (
+        _beyond(train, other) or _beyond(other, train)
+    ):
+        return []
+    return [
+        f"Most samples of x_train or of {key} hold values that the other never does, which can "
+        "ruin the accuracy. Check that both were scaled alike."
+    ]
+
+
+def typical_peak(x: np.ndarray) -> float:
+    """The median, over samples, of a sample's largest magnitude."""
+    lows, highs = _ranges(x)
+    return float(np.median(np.maximum(-lows, highs).max(axis=1)))
+
+
+def _beyond(x: np.ndarray, other: np.ndarray) -> bool:
+    (lows, highs), (other_lows, other_highs) = _ranges(x), _ranges(other)
+    below = np.median(lows, axis=0) < other_lows.min(axis=0)
+    above = np.median(highs, axis=0) > other_highs.max(axis=0)
+    return bool((below | above).any())
+
+
+def _ranges(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each sample's least and greatest value in each channel."""
+    flat = x.reshape(len(x), x.shape[1], -1)
+    return flat.min(axis=2).astype(np.float32), flat.max(axis=2).astype(np.float32)

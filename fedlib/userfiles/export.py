@@ -1,0 +1,130 @@
+"""Writing clients' models so that plain PyTorch can load them."""
+
+import inspect
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from fedlib.files import csv_text, safe_name
+from fedlib.userfiles import inputs
+from fedlib.userfiles.output_folder import check_folder, fill_folder
+
+FORMAT = 1
+TABLE, ABOUT, SOURCE = "clients.csv", "personalize.json", "client_model.py"
+
+_PLAIN = (nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.MaxPool2d, nn.Flatten, nn.Linear)
+_LOADER = '''"""Loads the models in this folder, without fedlib.
+
+It needs PyTorch, NumPy and safetensors; for a table also pandas, and for image files torchvision.
+"""
+
+import json
+from collections import OrderedDict
+from pathlib import Path
+
+from safetensors.torch import load_file
+from torch import nn
+
+HERE = Path(__file__).parent
+ABOUT = json.loads((HERE / "personalize.json").read_text())
+CLASSES = ABOUT["classes"]  # the label that each output stands for
+
+
+def load(client, model=None):
+    """One client's model, ready to predict. `model` is an empty module to load it into."""
+    if model is None:
+        {empty}
+    model.load_state_dict(load_file(HERE / "models" / ABOUT["files"][str(client)]))
+    return model.eval()
+
+
+def prepare(samples):
+    """New samples, in the form that was trained on, as the models expect them."""
+    return model_input(samples, ABOUT)
+
+
+def predict(client, samples, model=None):
+    """The label that one client's model gives each sample."""
+    with torch.no_grad():
+        return [CLASSES[c] for c in load(client, model)(prepare(samples)).argmax(dim=1)]
+
+
+# The rest is the code that prepared the samples for training.
+{inputs}'''
+
+
+def loader_source(network: nn.Module, recipe: Mapping[str, Any]) -> str:
+    """client_model.py. Empty if it could neither build the module nor do more than scale images."""
+    layers = dict(network.named_children())
+    whole = type(network) is nn.Sequential and len(layers) == len(network)
+    if whole and not _hooked(network) and all(map(_prints_as_code, layers.items())):
+        lines = "".join(f"            {name}=nn.{layer!r},\n" for name, layer in layers.items())
+        empty = f"model = nn.Sequential(OrderedDict(\n{lines}        ))"
+    elif recipe["inputs"] == "arrays" and len(recipe["shape"]) == 3:
+        return ""
+    else:
+        empty = 'raise ValueError("Give an empty module of the kind that was trained, as `model`.")'
+    without_docstring = inspect.getsource(inputs).split('"""\n', 1)[1]
+    return _LOADER.format(empty=empty, inputs=without_docstring)
+
+
+def claim(out: Path, clients: Sequence[str], others: Iterable[str]) -> dict[str, str]:
+    """Check that the models and these other files can be written, and name each client's file."""
+    earlier = _earlier(out)
+    check_folder(out, [ABOUT, TABLE, *others], earlier)
+    ignores_case = (out / "MODELS").exists()
+    files, taken = {}, set()
+    for number, client in enumerate(clients):
+        name = safe_name(client)
+        suffix = f"~{number}" if ignores_case and name.lower() in taken else ""
+        files[client] = f"{name}{suffix}.safetensors"
+        taken.add(name.lower())
+    check_folder(out, [f"models/{name}" for name in files.values()], earlier)
+    return files
+
+
+def write_models(
+    out: Path,
+    table: pd.DataFrame,
+    states: Iterable[dict[str, Tensor]],
+    others: Mapping[str, bytes],
+    about: Mapping[str, Any],
+) -> None:
+    """Replace what an earlier run wrote to `out`, and nothing else."""
+    files = claim(out, table["client"].tolist(), others)
+    record = {"format": FORMAT, **about, "files": files, "other_files": list(others)}
+
+    def contents() -> Iterator[tuple[str, bytes]]:
+        yield ABOUT, (json.dumps(record, indent=1, default=str) + "\n").encode()
+        for name, state in zip(files.values(), states, strict=True):
+            tensors = {key: tensor.cpu().contiguous() for key, tensor in state.items()}
+            yield f"models/{name}", save(tensors, {"format": "pt"})
+        yield from others.items()
+        yield TABLE, csv_text(table).encode()  # last, since it marks the folder as finished
+
+    fill_folder(out, contents(), _earlier(out))
+
+
+def _earlier(out: Path) -> set[str]:
+    try:
+        record = json.loads((out / ABOUT).read_bytes())
+        models = (f"models/{name}" for name in record["files"].values())
+        return {ABOUT, TABLE, *models, *record.get("other_files", [SOURCE])}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return set()
+
+
+def _prints_as_code(named: tuple[str, nn.Module]) -> bool:
+    name, layer = named
+    # Words, such as padding=same, are printed without their quotes.
+    wordy = isinstance(getattr(layer, "padding", 0), str) or "padding_mode" in repr(layer)
+    return name.isidentifier() and type(layer) in _PLAIN and not wordy and not _hooked(layer)
+
+
+def _hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
