@@ -7,7 +7,7 @@ from fedlib import aliases
 from fedlib.errors import InputError
 
 if TYPE_CHECKING:
-    from fedlib.own import personalize, select
+    from fedlib.userfiles import personalize, select
 
 __all__ = ["InputError", "personalize", "select"]
 
@@ -17,4 +17,4 @@ aliases.install()
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("fedlib.own"), name)
+    return getattr(import_module("fedlib.userfiles"), name)

@@ -10,7 +10,7 @@ import click
 
 from fedlib.errors import InputError, RunFailed, plain_warnings
 from fedlib.experiments.tuning import tune
-from fedlib.own.commands import personalize, select
+from fedlib.userfiles.commands import personalize, select
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 scheduler_option = click.option(
