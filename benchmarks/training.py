@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from fedlib.own import personalize
 
 from fedlib.cohort import Network, Pool, default_device, sgd, train
 from fedlib.data import Split
 from fedlib.models import build, label
-from fedlib.own import personalize
 from fedlib.personal import Federation, make_method, run_rounds
 from fedlib.runs.machine import keep_freed_memory
 from fedlib.seeds import stream

@@ -3,15 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fedlib import aliases
+from fedlib import aliases, plugins
 from fedlib.errors import InputError
 
 if TYPE_CHECKING:
-    from fedlib.userfiles import personalize, select
+    from fedlib.userfiles import Team, personalize, select
 
-__all__ = ["InputError", "personalize", "select"]
+__all__ = ["InputError", "Team", "personalize", "select"]
 
 aliases.install()
+plugins.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -10,6 +10,10 @@ from typing import Any
 # A module that still exists looks here for the names that it lost. A package that moved whole
 # brings along those of its modules that have no row.
 MOVED: dict[str, list[str]] = {
+    "fedlib.own": ["fedlib.userfiles"],
+    "fedlib.own.clients": ["fedlib.userfiles.clients", "fedlib.userfiles.preparation"],
+    "fedlib.own.export": ["fedlib.userfiles.export", "fedlib.userfiles.output_folder"],
+    "fedlib.own.market": ["fedlib.userfiles.last_layers"],
     "fedlib.report": ["band=fedlib.legacy.plots:band", "fedlib.experiments.papers"],
     "fedlib.report.coverage": ["fedlib.legacy.plots"],
     "fedlib.report.dense": ["gallery=fedlib.experiments.papers.diagrams:draw_gallery"],
@@ -91,9 +95,11 @@ MOVED: dict[str, list[str]] = {
         "fedlib.experiments.privacy",
     ],
     "fedlib.runs.tuning": [
-        "Settings=fedlib.experiments.tuning:Candidate",
-        "Trial=fedlib.experiments.tuning:TuningTrial",
+        "Settings=fedlib.experiments.search:Candidate",
+        "Trial=fedlib.experiments.search:TuningTrial",
+        "first_candidates=fedlib.legacy.federation_plans:first_candidates",
         "fedlib.experiments.tuning",
+        "fedlib.experiments.search",
     ],
 }
 

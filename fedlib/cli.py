@@ -95,7 +95,7 @@ def compare(first: Path, second: Path) -> None:
 @click.option("--out", type=FOLDER, help="[default: results/sweep-<notebook>-<grid>]")
 @scheduler_option
 def sweep(notebook: str, grid: Path, out: Path | None, scheduler: str | None) -> None:
-    """Run NOTEBOOK at every point of a YAML GRID, and gather one CSV."""
+    """Run NOTEBOOK at every point of a YAML GRID, and gather one CSV, and draw it."""
     _configure_kernels(scheduler)
     from fedlib.runs import sweep as sweeping
     from fedlib.runs.folders import default_out
@@ -103,7 +103,25 @@ def sweep(notebook: str, grid: Path, out: Path | None, scheduler: str | None) ->
 
     chosen = find(notebook)
     folder = out or default_out(f"sweep-{chosen.name}-{grid.stem}", {})
-    click.echo(sweeping.sweep(chosen, sweeping.read_grid(grid), folder.resolve()))
+    gathered = sweeping.sweep(chosen, sweeping.read_grid(grid), folder.resolve())
+    _draw(gathered)
+    click.echo(gathered)
+
+
+def _draw(gathered: Path) -> None:
+    import pandas as pd
+
+    from fedlib.experiments.papers import GUIDE
+    from fedlib.files import atomic
+    from fedlib.report import use_style
+    from fedlib.report.sweeps import draw_sweep
+
+    use_style(GUIDE.colours)
+    for id, picture in draw_sweep(pd.read_csv(gathered, low_memory=False)).items():
+        for name, content in picture.files(id).items():
+            with atomic(gathered.parent / name) as scratch:
+                scratch.write_bytes(content)
+        click.echo(f"Drew {gathered.parent / 'figures' / id}.png", err=True)
 
 
 @cli.command()

@@ -12,7 +12,7 @@ from pathlib import Path
 import yaml
 
 ROOT = Path(__file__).parents[1]
-BASE = {"aliases", "errors", "files", "seeds"}
+BASE = {"aliases", "plugins", "errors", "files", "seeds"}
 MACHINERY = BASE | {"data", "models", "cohort"}
 METHODS = MACHINERY | {"oneshot", "personal"}
 NOTEBOOKS = METHODS | {"report", "runs", "experiments"}

@@ -79,6 +79,12 @@ def convolution(name: str, layer: nn.Conv2d, on: Pass, x: Tensor) -> Tensor:
     return F.conv2d(x, weight, bias, *geometry, copies * layer.groups)
 
 
+def group_norm(name: str, layer: nn.GroupNorm, on: Pass, x: Tensor) -> Tensor:
+    """Each client's GroupNorm. No group spans two clients."""
+    weight, bias = on.merged(f"{name}.weight"), on.merged(f"{name}.bias")
+    return F.group_norm(x, on.clients * layer.num_groups, weight, bias, layer.eps)
+
+
 def dropout(name: str, layer: nn.Dropout, on: Pass, x: Tensor) -> Tensor:
     """Dropout on features, with each client's mask drawn from its own stream."""
     if on.batch is None or not layer.training or layer.p == 0:

@@ -11,6 +11,17 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fedlib.errors import InputError
 
 
+def copied(module: nn.Module) -> nn.Module:
+    """A deep copy, which also works for the computed weights of weight_norm and pruning."""
+    computed = {
+        id(value): value.detach()
+        for part in module.modules()
+        for value in vars(part).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    return copy.deepcopy(module, computed)
+
+
 class Layout:
     """A row holds the `P` trainable scalars, then the other floats, then the integer counters.
 
@@ -26,7 +37,7 @@ class Layout:
 
     def __init__(self, module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
-        self.template = copy.deepcopy(module).to(device=device, dtype=dtype)
+        self.template = copied(module).to(device=device, dtype=dtype)
         self.template.train()  # an override of it may freeze parameters
         tensors = self.template.state_dict(keep_vars=True)
         first: dict[int, str] = {}
@@ -72,7 +83,7 @@ class Layout:
 
     def module(self, row: Tensor) -> nn.Module:
         """A row as an ordinary module, ready to predict."""
-        module = copy.deepcopy(self.template)
+        module = copied(self.template)
         module.load_state_dict(self.unflatten(row))
         return module.eval()
 

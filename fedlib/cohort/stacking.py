@@ -17,6 +17,7 @@ Operation = Callable[..., Tensor]
 _LAYERS: dict[type, tuple[Operation, int]] = {  # with the rank of input that each one takes
     nn.Conv2d: (layers.convolution, 4),
     nn.BatchNorm2d: (layers.batch_norm, 4),
+    nn.GroupNorm: (layers.group_norm, 4),
     nn.Linear: (layers.linear, 2),
     nn.BatchNorm1d: (layers.batch_norm, 2),
     nn.Dropout: (layers.dropout, 2),

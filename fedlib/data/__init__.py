@@ -4,6 +4,7 @@ from fedlib.data.dataset import Dataset
 from fedlib.data.partitions import (
     SCHEMES,
     Split,
+    as_dealt,
     class_counts,
     default_k,
     partition,
@@ -17,6 +18,7 @@ __all__ = [
     "DataUnavailable",
     "Dataset",
     "Split",
+    "as_dealt",
     "class_counts",
     "default_k",
     "load_dataset",

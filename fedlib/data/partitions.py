@@ -1,7 +1,7 @@
 """Dealing a dataset out to clients, each with its own training, validation and test samples."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,7 +11,11 @@ from fedlib.errors import InputError, unknown
 
 _ONE_SHOT = ("homo", "iid-dq", "noniid-lds", "noniid-lk")
 _PERSONAL = ("split1", "split2", "overlap")
-SCHEMES = (*_ONE_SHOT, "natural", *_PERSONAL)
+_GROUPED = ("rotated", "permuted")
+SCHEMES = (*_ONE_SHOT, "natural", *_PERSONAL, *_GROUPED)
+
+ALPHA = 0.4
+GROUPS = 4
 
 FEWEST = 4  # two samples to train BatchNorm on, one to validate on and one to test on
 
@@ -43,12 +47,13 @@ def partition(
     k: int | None = None,
     least: int | None = None,
     samples: int | None = None,
-    alpha: float = 0.4,
+    alpha: float = ALPHA,
 ) -> list[Split]:
     """Deal `dataset` out to m clients. No sample is dealt twice.
 
     DeDES's schemes split each client 70/10/20 and pFedLA's 60/10/30. "natural" takes m of the
-    dataset's own clients (None: all), and keeps their test samples if they have any.
+    dataset's own clients (None: all), and keeps their test samples if they have any. "rotated"
+    and "permuted" deal as "homo" does, and `as_dealt` then makes their groups differ.
 
     Args:
         k: classes per client; in "split2", dominant classes. None is the published number.
@@ -68,9 +73,34 @@ def partition(
         raise InputError(f"The partition {scheme!r} needs m, the number of clients.")
     if scheme in _PERSONAL:
         clients, test = _personal(dataset, scheme, m, k, samples, rng), 0.3
+    elif scheme in _GROUPED:
+        clients, test = _one_shot(dataset, "homo", m, k, least, samples, alpha, rng), 0.3
     else:
         clients, test = _one_shot(dataset, scheme, m, k, least, samples, alpha, rng), 0.2
     return [hold_out(indices, dataset.y, rng, val=0.1, test=test) for indices in clients]
+
+
+def as_dealt(dataset: Dataset, scheme: str, splits: Sequence[Split]) -> Dataset:
+    """The dataset as these clients see it. Only "rotated" and "permuted" change it.
+
+    Their clients form four consecutive groups. Group g's images make g quarter turns, or its labels
+    move on by g classes. All have the same mix of classes, so label skew cannot imitate this.
+    """
+    if scheme not in _GROUPED:
+        return dataset
+    if scheme == "rotated" and (len(dataset.shape) != 3 or dataset.shape[1] != dataset.shape[2]):
+        raise InputError(f"{dataset.name} has no square images to rotate. Use permuted.")
+    pixels, y = dataset.pixels.copy() if scheme == "rotated" else dataset.pixels, dataset.y.copy()
+    for client, split in enumerate(splits):
+        own, group = (
+            np.concatenate([split.train, split.val, split.test]),
+            client * GROUPS // len(splits),
+        )
+        if scheme == "rotated":
+            pixels[own] = np.rot90(pixels[own], group, axes=(2, 3))
+        else:
+            y[own] = (y[own] + group) % dataset.classes
+    return replace(dataset, pixels=pixels, y=y)
 
 
 def hold_out(
@@ -94,8 +124,10 @@ def default_k(dataset: Dataset) -> int:
     return _PUBLISHED_K.get(dataset.name, max(2, round(0.3 * dataset.classes)))
 
 
-def partition_label(scheme: str, k: int | None = None) -> str:
+def partition_label(scheme: str, k: int | None = None, alpha: float = ALPHA) -> str:
     """The partition's name as tables print it, such as "noniid-l3"."""
+    if scheme in ("iid-dq", "noniid-lds") and alpha != ALPHA:
+        return f"{scheme} (α = {alpha:g})"
     return f"noniid-l{k}" if scheme == "noniid-lk" and k is not None else scheme
 
 

@@ -12,7 +12,6 @@ from pydantic import Field
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from fedlib.data import load_dataset
 from fedlib.experiments.markets import PARTITIONS, MarketJob
 from fedlib.experiments.markets.settings import MarketTraining, Models, Partitions
 from fedlib.models import build
@@ -76,7 +75,7 @@ class DenseJob(Job[Distilled]):
         return Cost(self.market.model[0], self.market.dataset, samples, 2**21, memory)
 
     def run(self, work: Workspace) -> None:
-        market, data = work.result(self.market), load_dataset(self.market.dataset)
+        market, data = work.result(self.market), self.market.data()
         seed, device = self.market.seed, work.device
 
         def module(name: str, weights: dict[str, Tensor] | None) -> nn.Module:

@@ -92,7 +92,7 @@ class AuditJob(Job[Audit]):
 
     def run(self, work: Workspace) -> None:
         market, splits = work.result(self.market), self.market.splits()
-        data, uploads = load_dataset(self.market.dataset), _Uploads(self.market, market, work)
+        data, uploads = self.market.data(), _Uploads(self.market, market, work)
         if self.weight_noise:
             norms = [float(row[:, : net.P].norm()) for net, row in map(uploads, range(len(market)))]
         test = data.images(market.test.indices).to(work.device)
@@ -150,7 +150,7 @@ class WatermarkJob(Job[list[dict[str, Any]]]):
 
     def run(self, work: Workspace) -> None:
         market, splits = work.result(self.market), self.market.splits()
-        data, uploads = load_dataset(self.market.dataset), _Uploads(self.market, market, work)
+        data, uploads = self.market.data(), _Uploads(self.market, market, work)
         options: dict[str, Any] = {
             "epochs": self.passes,
             "lr": self.rate,

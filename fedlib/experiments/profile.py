@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedlib.errors import unknown
+from fedlib.errors import InputError, unknown
 from fedlib.experiments.distillation import DenseSection
 from fedlib.experiments.federations.settings import PersonalSection
 from fedlib.experiments.markets.settings import SETUPS, CoverageSection, OneshotSection
@@ -43,7 +43,7 @@ def override(profile: Profile, sections: Sequence[str], changes: Mapping[str, An
 
     A section such as "oneshot.ensembles" names the setup that K is meant for. Other changes reach
     all of `oneshot`, so that notebooks given the same changes still share their markets.
-    `row` keeps one row of Table 6.
+    `row` keeps one row of Table 6, and `settings` changes methods' own, as {method: {name: value}}.
     """
     names = section_names(sections)
     if "oneshot" in names and changes.get("row") is not None:
@@ -53,7 +53,20 @@ def override(profile: Profile, sections: Sequence[str], changes: Mapping[str, An
         settings["oneshot"] = changed_settings(profile, names, {**changes, "K": None})["oneshot"]
     else:
         K = None  # validation deals with any other value
+    if "personal" in names and changes.get("settings") is not None:
+        _set_methods(settings["personal"], changes["settings"])
     given = ", ".join(f"{name} = {value!r}" for name, value in changes.items() if value is not None)
     changed = Profile.checked(settings, f"Profile {profile.name} with {given}", "overriding")
     used = [name for name in SETUPS if "oneshot" in sections or f"oneshot.{name}" in sections]
     return changed.model_copy(update={"oneshot": changed.oneshot.with_team_size(K, used)})
+
+
+def _set_methods(section: dict[str, Any], by_method: Any) -> None:
+    """Put these settings over the tuned ones, at every scale."""
+    if not isinstance(by_method, dict) or not all(isinstance(v, dict) for v in by_method.values()):
+        raise InputError(f"settings is {by_method!r}. Write it as {{method: {{name: value}}}}.")
+    for method, values in by_method.items():
+        if method not in section["methods"]:
+            raise unknown("method to set", method, section["methods"])
+        for setup in filter(None, (section["few"], section["many"], section["heatmap"])):
+            setup["tuned"][method] = setup["tuned"].get(method, {}) | values

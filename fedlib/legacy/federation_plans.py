@@ -12,7 +12,8 @@ from fedlib.experiments.federations import (
     tuned_method,
 )
 from fedlib.experiments.profile import Profile
-from fedlib.personal import Method
+from fedlib.experiments.search import spread
+from fedlib.personal import Method, make_method
 
 
 def cases(
@@ -82,6 +83,12 @@ def contrasts(profile: Profile) -> list[PersonalJob]:
     auto = method(profile, profile.personal.heatmap, first.case.dataset, "pfedla-auto")
     others = [replace(chosen, hyper_lr=chosen.hyper_lr * factor) for factor in (1 / 20, 20)]
     return [replace(first, method=other) for other in (*others, auto)]
+
+
+def first_candidates(name: str, clients: int, rounds: int) -> list[dict[str, float]]:
+    plain = make_method(name)
+    first, *_ = plain.search_space(clients, rounds).items()
+    return spread(plain, dict([first]))
 
 
 PLAN: dict[str, Callable[[Profile], list[PersonalJob]]] = {

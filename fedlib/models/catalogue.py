@@ -7,14 +7,15 @@ import numpy as np
 from torch import nn
 
 from fedlib.errors import InputError, choose
-from fedlib.models import densenet, dla, lenet, resnet, vgg
+from fedlib.models import densenet, dla, lenet, mlp, resnet, vgg
+from fedlib.plugins import broken, is_plugin, load_plugin, short_name
 from fedlib.seeds import drawing_from, torch_stream
 
 
 @dataclass(frozen=True)
 class Architecture:
     label: str
-    make: Callable[[tuple[int, int, int], int], nn.Module]
+    make: Callable[..., nn.Module]
     layers: Mapping[str, str]
     least_side: int  # below this, pooling leaves no pixel
 
@@ -37,28 +38,47 @@ _CATALOGUE = {
     "resnet50": Architecture("ResNet-50", resnet.resnet50, _DEEP, 1),
     "densenet121": Architecture("DenseNet-121", densenet.densenet121, _DEEP, 8),
     "dla": Architecture("DLA", dla.dla, _DEEP, 1),
+    "mlp": Architecture("MLP", mlp.mlp, {"layer_1": "fc1", "last_layer": "fc3"}, 0),
 }
 ARCHITECTURES = tuple(_CATALOGUE)
 
 
 def build(name: str, shape: Sequence[int], classes: int, rng: np.random.Generator) -> nn.Module:
-    """A new model for images of `shape` (channels, height, width), initialised from `rng`."""
-    architecture = choose("architecture", name, _CATALOGUE)
-    channels, height, width = map(int, shape)
-    if min(height, width) < (least := architecture.least_side):
+    """A new model for samples of `shape` (channels, height, width), initialised from `rng`.
+
+    `name` may be `file.py:Name`, for a class or function that takes `(shape, classes)`.
+    """
+    architecture, shape = _architecture(name), tuple(map(int, shape))
+    if architecture.least_side and len(shape) != 3:
+        raise InputError(f"{architecture.label} needs images, and these are rows. Use mlp.")
+    if min(shape[1:], default=0) < (least := architecture.least_side):
         raise InputError(
             f"{architecture.label} needs images of at least {least} x {least} pixels, and these "
-            f"are {height} x {width}. Enlarge them, or use another model."
+            f"are {shape[1]} x {shape[2]}. Enlarge them, or use another model."
         )
     with drawing_from(torch_stream(rng)):
-        return architecture.make((channels, height, width), int(classes))
+        try:
+            model = architecture.make(shape, int(classes))
+        except Exception as error:
+            if not is_plugin(name):
+                raise
+            raise broken(name, f"failed when called with ({shape}, {classes})", error) from error
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The plug-in {name} gave a {type(model).__name__}. Return an nn.Module.")
+    return model
 
 
 def label(name: str) -> str:
     """The architecture's name as tables print it."""
-    return choose("architecture", name, _CATALOGUE).label
+    return _architecture(name).label
 
 
 def named_layers(name: str) -> dict[str, str]:
     """The layers of DeDES's Figure 4 that the architecture has, each with its submodule's name."""
-    return dict(choose("architecture", name, _CATALOGUE).layers)
+    return dict(_architecture(name).layers)
+
+
+def _architecture(name: str) -> Architecture:
+    if is_plugin(name):
+        return Architecture(short_name(name), load_plugin(name), {"last_layer": ""}, 0)
+    return choose("architecture", name, _CATALOGUE)

@@ -3,9 +3,11 @@
 from fedlib.oneshot.filtering import threshold
 from fedlib.oneshot.market import Market
 from fedlib.oneshot.select import Selection, SelectionWarning, Settings, cv, dedes, ds, ld, rs
+from fedlib.oneshot.selectors import SELECTORS, selector
 from fedlib.oneshot.voting import lazy_vote, vote
 
 __all__ = [
+    "SELECTORS",
     "Market",
     "Selection",
     "SelectionWarning",
@@ -16,6 +18,7 @@ __all__ = [
     "lazy_vote",
     "ld",
     "rs",
+    "selector",
     "threshold",
     "vote",
 ]

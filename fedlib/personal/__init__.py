@@ -3,7 +3,7 @@
 from fedlib.personal.federation import Federation, Round
 from fedlib.personal.hypernetwork import Hypernetwork
 from fedlib.personal.loop import Progress, client_models, run_rounds, score, summarise
-from fedlib.personal.method import Method, State, Traffic
+from fedlib.personal.method import Method, State, Traffic, setting
 from fedlib.personal.registry import METHODS, make_method
 
 __all__ = [
@@ -19,5 +19,6 @@ __all__ = [
     "make_method",
     "run_rounds",
     "score",
+    "setting",
     "summarise",
 ]

@@ -62,6 +62,17 @@ class Federation:
     def _fewest(self) -> int:
         return 2 if self.net.has_norm else 1
 
+    def head(self, method: str) -> Tensor:
+        """The entries of a row that belong to the last linear layer, which this method needs."""
+        if self.net.head not in self.net.layers:
+            raise InputError(
+                f"{method}'s head is the last nn.Linear, and this model has none that can be "
+                "trained. End the model with one, or choose another method."
+            )
+        mask = torch.zeros_like(self.net.norm)
+        mask[self.net.layers[self.net.head]] = True
+        return mask
+
     def sample(self, number: int) -> np.ndarray:
         """Who takes part in a round. It does not depend on the method."""
         count = max(1, round(self.participation * len(self)))

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, ClassVar, NamedTuple
@@ -45,6 +46,10 @@ class Method(ABC):
     label: ClassVar[str]
     """The name in tables and legends."""
 
+    search: ClassVar[Mapping[str, tuple[float, float]] | None] = None
+    """The range in which tuning first looks for each setting besides η, the most important first.
+    By default, each positive float setting is tried from a tenth to ten times its value."""
+
     lr: float = setting(0.01)
     """η, the clients' learning rate."""
 
@@ -73,6 +78,20 @@ class Method(ABC):
     @abstractmethod
     def models(self, state: State, now: Round) -> Tensor:
         """The models that these clients would use now. This must leave the state alone."""
+
+    def search_space(self, clients: int, rounds: int) -> dict[str, tuple[float, float]]:
+        """The ranges to tune over, for a federation of this size and length."""
+        own = {k: v for k, v in vars(self).items() if isinstance(v, float) and v > 0 and k != "lr"}
+        space = (
+            {k: (v / 10, 10 * v) for k, v in own.items()} if self.search is None else self.search
+        )
+        for name, (low, high) in space.items():
+            if name not in vars(self) or not 0 < low < high:
+                raise InputError(
+                    f"{self.label} searches {name} from {low} to {high}. Name one of its fields, "
+                    "with a rising range above zero."
+                )
+        return {**space, "lr": space.get("lr", (0.01, 0.3))}
 
     def note(self, federation: Federation) -> str | None:
         """Anything that a reader of this method's results on this federation should be told."""

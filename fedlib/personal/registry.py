@@ -3,10 +3,13 @@
 from dataclasses import fields
 from typing import Any
 
-from fedlib.errors import choose, unknown
+from fedlib.errors import InputError, choose, unknown
 from fedlib.personal.method import Method
+from fedlib.personal.methods.ditto import Ditto
 from fedlib.personal.methods.fedavg import FedAvg
 from fedlib.personal.methods.fedavg_ft import FineTunedFedAvg
+from fedlib.personal.methods.fedavg_la import LogitAdjustedFedAvg
+from fedlib.personal.methods.fedbabu import FedBABU
 from fedlib.personal.methods.fedbn import FedBN
 from fedlib.personal.methods.fedfomo import FedFomo
 from fedlib.personal.methods.fedrep import FedRep
@@ -16,8 +19,10 @@ from fedlib.personal.methods.per_fedavg import HessianFreePerFedAvg, PerFedAvg
 from fedlib.personal.methods.pfedhn import PFedHN
 from fedlib.personal.methods.pfedla import PFedLA
 from fedlib.personal.methods.pfedla_auto import AutoPFedLA
+from fedlib.personal.methods.pfedla_la import LogitAdjustedPFedLA
 from fedlib.personal.methods.pfedme import PFedMe
 from fedlib.personal.methods.top_m import TopM
+from fedlib.plugins import broken, is_plugin, load_plugin
 
 METHODS: dict[str, type[Method]] = {
     "pfedla": PFedLA,
@@ -34,14 +39,39 @@ METHODS: dict[str, type[Method]] = {
     "fedbn": FedBN,
     "fedrep": FedRep,
     "fedfomo": FedFomo,
+    "ditto": Ditto,
+    "fedbabu": FedBABU,
+    "fedavg-la": LogitAdjustedFedAvg,
+    "pfedla-la": LogitAdjustedPFedLA,
 }
 
 
 def make_method(name: str, **settings: Any) -> Method:
-    """The named method, with its defaults for any setting not given."""
-    kind = choose("method", name, METHODS)
+    """The named method, with its defaults for any setting not given. See also `plugins`."""
+    kind = _plugged_in(name) if is_plugin(name) else choose("method", name, METHODS)
     valid = [spec.name for spec in fields(kind)]
     for key in settings:
         if key not in valid:
             raise unknown(f"{name} setting", key, valid)
-    return kind(**settings)
+    try:
+        return kind(**settings)
+    except TypeError as error:  # an abstract method is missing, or a setting has no default
+        raise broken(name, "cannot be made", error) from None
+
+
+def _plugged_in(name: str) -> type[Method]:
+    kind = load_plugin(name)
+    if not (isinstance(kind, type) and issubclass(kind, Method)):
+        raise InputError(f"The plug-in {name} is not a method. Derive it from personal.Method.")
+    if (
+        set(vars(kind).get("__annotations__", ()))
+        - set(kind.__dataclass_fields__)
+        - {"label", "search"}
+    ):
+        raise InputError(
+            f"The plug-in {name} has settings but is no dataclass. Put "
+            "@dataclass(frozen=True, kw_only=True) above it."
+        )
+    if "label" not in vars(kind):  # an inherited one would pass for its parent in tables
+        kind.label = kind.__name__
+    return kind

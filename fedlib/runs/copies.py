@@ -7,12 +7,14 @@ import nbformat
 
 from fedlib.errors import InputError
 from fedlib.files import atomic, write_text
+from fedlib.runs.folders import notebook_folder
 from fedlib.runs.notebook import Notebook, all_notebooks
 
 
 def export(folder: Path) -> list[Path]:
     """Copy the notebooks into a folder, never over a notebook that is there."""
     sources = {folder / notebook.path.name: notebook.path for notebook in all_notebooks()}
+    sources |= {folder / path.name: path for path in sorted(notebook_folder().glob("*.py"))}
     if taken := [target for target in sources if target.exists()]:
         raise InputError(f"{taken[0]} exists and may hold your edits. Choose another folder.")
     for target, source in sources.items():

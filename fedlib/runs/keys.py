@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from fedlib.cohort import default_device
 from fedlib.cohort.relay import run_together
 from fedlib.data import Dataset, load_dataset
+from fedlib.plugins import PREFIX, is_plugin, load_plugin
 from fedlib.runs import sources
 
 if TYPE_CHECKING:
@@ -79,9 +80,13 @@ def _plain(value: Any, definitions: list[Any], read_data: bool = True) -> Any:
         if name == "dataset" and isinstance(value, str | Path) and read_data:
             dataset = load_dataset(value)
             return [dataset.name, dataset.checksum]
+        if name == "model":
+            names = value if isinstance(value, tuple) else [value]
+            definitions.extend(load_plugin(each) for each in names if is_plugin(each))
         if isinstance(value, type) or inspect.isfunction(value):
             definitions.append(value)
-            return f"{value.__module__}.{value.__qualname__}"
+            moves = value.__module__.startswith(PREFIX)  # a plug-in's file may lie anywhere
+            return f"{PREFIX if moves else value.__module__}.{value.__qualname__}"
         if isinstance(value, BaseModel):
             return [plain(type(value)), plain(dict(value))]
         if dataclasses.is_dataclass(value):

@@ -20,6 +20,7 @@ from fedlib.files import atomic
 from fedlib.runs.folders import notebook_folder
 from fedlib.runs.kernel import WHOLE_RUN
 from fedlib.runs.listing import Listing, run_cells
+from fedlib.runs.parameters import nest
 
 
 class _ThisPython(AsyncKernelManager):
@@ -67,6 +68,7 @@ class Notebook:
 
     def listing(self, parameters: Mapping[str, Any]) -> Listing:
         """Its profile and jobs under these parameters, or an error before anything trains."""
+        parameters = nest(parameters)
         for name in parameters:
             if name not in self.parameters:
                 raise unknown(f"parameter of {self.name}", name, self.parameters)
@@ -91,7 +93,7 @@ class Notebook:
     def execute(self, parameters: Mapping[str, Any], out: Path) -> None:
         """Run it into `out`. Only a run that reached its last cell gets the notebook's own name."""
         failed = out / "notebooks" / f"{self.name}.failed.ipynb"
-        given = {**parameters, "out": str(out)} if "out" in self.parameters else dict(parameters)
+        given = nest(parameters) | ({"out": str(out)} if "out" in self.parameters else {})
         logging.getLogger("papermill").setLevel(logging.CRITICAL)
         with atomic(out / "notebooks" / self.path.name) as scratch:
             try:

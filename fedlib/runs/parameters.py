@@ -1,7 +1,7 @@
 """Values as users type them, in YAML files and on the command line."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +63,8 @@ def parse_value(name: str, value: Any) -> Any:
     """What a parameter means. Papermill leaves `false`, `1e-3` and `[1, 2]` as text."""
     if name in TEXT:
         return None if value is None else str(value)
+    if isinstance(value, dict):
+        return {key: parse_value(name, item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
         return [parse_value(name, item) for item in value]
     if isinstance(value, str):
@@ -70,6 +72,21 @@ def parse_value(name: str, value: Any) -> Any:
             parsed = yaml.load(value, _Loader)
         except yaml.YAMLError:
             return value
-        if isinstance(parsed, bool | int | float | list) or value in ("null", "None"):
+        if (
+            isinstance(parsed, bool | int | float | list)
+            or value in ("null", "None")
+            or value.startswith("{")
+        ):
             return parsed
     return value
+
+
+def nest(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Gather dotted names: `ditto.lam: 1` becomes `settings: {ditto: {lam: 1}}`."""
+    nested = {name: value for name, value in parameters.items() if "." not in name}
+    for name in (name for name in parameters if "." in name):
+        owner, _, setting = name.rpartition(".")
+        settings = nested.get("settings") or {}
+        own = settings.get(owner, {}) | {setting: parameters[name]}
+        nested["settings"] = settings | {owner: own}
+    return nested

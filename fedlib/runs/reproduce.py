@@ -19,6 +19,7 @@ from fedlib.runs.folders import default_out
 from fedlib.runs.job import Job
 from fedlib.runs.listing import Listing
 from fedlib.runs.notebook import Notebook, all_notebooks, find
+from fedlib.runs.parameters import nest
 from fedlib.runs.profile import read_profile
 from fedlib.runs.threads import side_by_side
 from fedlib.runs.workers import training_device
@@ -42,7 +43,7 @@ class Task:
 def prepare(only: Sequence[str], parameters: Mapping[str, Any]) -> tuple[list[Task], Path]:
     """Check every setting before anything trains. Returns the tasks and their default folder."""
     notebooks = list(dict.fromkeys(map(find, only))) or all_notebooks()
-    parameters = {name: value for name, value in parameters.items() if value is not None}
+    parameters = nest({name: value for name, value in parameters.items() if value is not None})
     valid = dict.fromkeys(name for notebook in notebooks for name in notebook.parameters)
     for name in parameters:
         if name not in valid:

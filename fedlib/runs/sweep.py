@@ -17,9 +17,11 @@ import pandas as pd
 from fedlib.data import load_dataset
 from fedlib.errors import InputError, RunFailed
 from fedlib.files import csv_text, sha256, write_text
+from fedlib.plugins import is_plugin, load_plugin
 from fedlib.runs import machine, manifest
 from fedlib.runs.compute import in_order
 from fedlib.runs.folders import default_out
+from fedlib.runs.keys import code_hash
 from fedlib.runs.notebook import Notebook
 from fedlib.runs.parameters import parse_value, read_yaml
 from fedlib.runs.sources import library_hash
@@ -110,6 +112,10 @@ def _point(notebook: Notebook, parameters: dict[str, Any], out: Path) -> Point:
 
 def _contents(value: Any) -> list[str]:
     """The checksums of the file or folder that a parameter names, if it names one."""
+    if isinstance(value, list):
+        return [checksum for item in value for checksum in _contents(item)]
+    if is_plugin(value) and not Path(value).exists():
+        return [code_hash(load_plugin(value)) or ""]
     if not isinstance(value, str) or not value.strip("./") or not os.path.exists(value):  # noqa: PTH110
         return []
     return [

@@ -1,5 +1,6 @@
 """Reading someone else's checkpoint, a tensor at a time and without running any of its code."""
 
+import argparse
 import hashlib
 import math
 import pickle
@@ -7,7 +8,8 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
+from pathlib import Path, PosixPath, PurePosixPath
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,6 +20,18 @@ from fedlib.errors import InputError
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "module")
 _EXPORT = "Export it again where you trust it, with torch.save(model.state_dict(), path)."
+# Trainers save their options in these, and making one runs none of the file's code.
+_HARMLESS: list[Any] = [argparse.Namespace, SimpleNamespace, PosixPath, PurePosixPath]
+_OTHER_FORMATS = {
+    **dict.fromkeys((".npz", ".npy"), "NumPy's format"),
+    **dict.fromkeys((".joblib", ".pkl", ".pickle"), "a joblib or pickle file"),
+    **dict.fromkeys((".h5", ".hdf5", ".keras"), "Keras's format"),
+    ".onnx": "ONNX's format",
+    ".msgpack": "Flax's format",
+}
+LOSS = re.compile(
+    r"(^|[._])(loss|criteri\w+|crit|class_weights?|pos_weight)([._]|$)", re.IGNORECASE
+)
 _PIECE = 1 << 21  # values scanned at a time
 
 
@@ -29,7 +43,15 @@ class Checkpoint:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._open()
+        try:
+            self._open()
+        except InputError:
+            if not (kind := _OTHER_FORMATS.get(path.suffix.lower())):
+                raise
+            raise InputError(
+                f"{path} is {kind}, which is not read. Load it where you trust it, and save its "
+                "arrays with safetensors.numpy.save_file({'fc.weight': ..., 'fc.bias': ...}, path)."
+            ) from None
 
     def __getitem__(self, name: str) -> Tensor:
         return self._stored(name)[...].detach()
@@ -114,6 +136,7 @@ class Checkpoint:
             default="",
         )
         stored = {name.removeprefix(prefix) for name in self.shapes if name.startswith(prefix)}
+        stored -= {name for name in stored - set(wanted) if LOSS.search(name)}
         tied = {id(state[wanted[name]]) for name in stored if name in wanted}
         problems = [f"the module has no {name}" for name in sorted(stored - set(wanted))]
         for name, key in wanted.items():
@@ -142,7 +165,7 @@ def _mappable(path: Path) -> bool:
 
 def _load(path: Path) -> object:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(_HARMLESS):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=_mappable(path))
     except (pickle.UnpicklingError, RuntimeError) as error:
         # PyTorch's own message advises turning the guard off.

@@ -20,6 +20,7 @@ from fedlib.cohort.devices import deterministic
 from fedlib.errors import InputError, unknown
 from fedlib.models import build
 from fedlib.personal import Federation, Method
+from fedlib.plugins import is_plugin
 from fedlib.seeds import stream
 from fedlib.userfiles import comparison as comparing
 from fedlib.userfiles import export, modules, preparation
@@ -121,7 +122,7 @@ def personalize(
     Args:
         data: An .npz file or a dict with its arrays, a CSV file or a DataFrame, or a folder of
             site/class/image files.
-        method: A name from `fedlib.personal.METHODS`, or a `Method` of your own. Of a list, the
+        method: A name from `fedlib.personal.METHODS`, `file.py:Name`, or a `Method`. Of a list, the
             best on validation data is kept.
         model: A built-in architecture, by default "cnn" for images and "mlp" for rows; or your own
             module. That is copied, and every client starts from its weights.
@@ -268,7 +269,7 @@ def _network(
 ) -> tuple[Network, dict[str, Tensor]]:
     """The network, and the masks that were kept out of its rows: infinities cannot be averaged."""
     if model is None or isinstance(model, str):
-        if math.prod(x.shape[2:]) > MAX_PIXELS:
+        if not is_plugin(model) and math.prod(x.shape[2:]) > MAX_PIXELS:
             raise InputError(
                 f"{source} has images of {x.shape[2]} x {x.shape[3]}, beyond the built-in "
                 f"networks' limit of {MAX_PIXELS:,} pixels. Shrink them, or give your own module."
@@ -277,10 +278,9 @@ def _network(
         model = build(name, x.shape[1:], classes, stream(seed, "initial"))
     elif not isinstance(model, nn.Module):
         raise InputError(f"model is {model!r}. Give an nn.Module itself, or a built-in one's name.")
-    net = Network(model, x[:1])
-    if constants := modules.infinite_constants(net.template):
-        net = Network(modules.with_constants(net.template, constants, saved=False), x[:1])
-    return net, constants
+    model = modules.usable(model, x, stream(seed, "lazy layers"))
+    constants = modules.infinite_constants(model)
+    return Network(modules.with_constants(model, constants, saved=False), x[:1]), constants
 
 
 def _labels(
@@ -298,7 +298,8 @@ def _labels(
 
 
 def _probability_note(net: Network, x: Tensor) -> str | None:
-    module = net.template.eval()
+    module = net.template
+    module.eval()
     if not modules.gives_probabilities(module, lambda: module(x[:2].clone())):
         return None
     return (

@@ -8,7 +8,6 @@ import click
 
 from fedlib.errors import InputError
 from fedlib.files import csv_text
-from fedlib.runs.parameters import parse_value
 
 _EXPLAINED = 20
 
@@ -25,7 +24,8 @@ def _set_option(example: str) -> Callable[[Any], Any]:
     "--method",
     default="dedes",
     show_default=True,
-    help="dedes, coverage (ours, not the paper's), cv (best score), ds (most data) or rs (random).",
+    help="dedes, coverage (ours, not the paper's), cv (best score), ds (most data), rs (random) "
+    "or file.py:function.",
 )
 @click.option(
     "--layer", multiple=True, help="The classifier's name, if need be. Repeat for mixed markets."
@@ -58,8 +58,10 @@ def select(
 @click.option(
     "--method",
     required=True,
+    multiple=True,
     help="pfedla, heurpfedla, local, fedavg, fedavg-ft, per-fedavg, pfedme, pfedhn, fedbn, "
-    "fedrep, fedfomo, or a variant of these.",
+    "fedrep, fedfomo, ditto, fedbabu, a variant of these, or file.py:Name. Repeat it to compare "
+    "several, and keep the best on validation data.",
 )
 @click.option("--out", required=True, type=click.Path(path_type=Path), help="The folder to write.")
 @click.option("--rounds", default=30, show_default=True)
@@ -67,23 +69,36 @@ def select(
 @click.option("--participation", default=1.0, show_default=True, help="Share of clients a round.")
 @click.option("--seed", default=0, show_default=True)
 @click.option("--batch-size", default=32, show_default=True)
-@click.option("--model", default="cnn", show_default=True, help="A built-in architecture.")
+@click.option("--model", help="An architecture, or file.py:Name.  [default: cnn, or mlp for rows]")
+@click.option("--label", metavar="COLUMN", help="A table's column of classes.")
+@click.option("--client", metavar="COLUMN", help="A table's column of clients.")
+@click.option("--image-size", type=int, help="The side that a folder's images are resized to.")
 @_set_option("lr 0.03")
 def personalize(file: Path, pairs: Sequence[tuple[str, str]], **given: Any) -> None:
     """Train a model for each client of FILE, and print their accuracies as CSV.
 
     FILE is an .npz with x_train, y_train and client_train, and optionally x_test, y_test and
-    client_test.
+    client_test; or a CSV table; or a folder of site/class/image files. After a stop, the same
+    command resumes.
     """
     from fedlib.userfiles.clients import personalize
 
     result = personalize(str(file), **given, **_settings(pairs, "data", *given))
     click.echo(csv_text(result.table), nl=False)
+    if result.comparison is not None:
+        helped, clients = (result.table["gain"] > 0).sum(), len(result.table)
+        click.echo(
+            f"{result.method} was best on validation data. On test data it beat training alone "
+            f"for {helped} of {clients} clients: see comparison.csv and curves.png.",
+            err=True,
+        )
     summary = "Accuracy: mean {mean:.4f}, weighted {weighted:.4f}, worst tenth {worst_tenth:.4f}."
     click.echo(f"{summary.format(**result.summary)} Saved in {given['out']}.", err=True)
 
 
 def _settings(pairs: Sequence[tuple[str, str]], *taken: str) -> dict[str, Any]:
+    from fedlib.runs.parameters import parse_value
+
     settings: dict[str, Any] = {}
     for name, text in pairs:
         if (key := name.replace("-", "_")) in taken:

@@ -66,7 +66,9 @@ def compare(
         table["gain"] = table["accuracy"] - tables[alone]["accuracy"]
         table["chosen"] = name == chosen
     points = pd.DataFrame(curves, columns=["method", "round", "val_accuracy", "val_loss"])
-    return Comparison(chosen, winner, pd.concat(tables.values(), ignore_index=True), points, diverged)
+    return Comparison(
+        chosen, winner, pd.concat(tables.values(), ignore_index=True), points, diverged
+    )
 
 
 def report_files(table: pd.DataFrame, curves: pd.DataFrame) -> dict[str, bytes]:
@@ -97,7 +99,9 @@ def _picture(table: pd.DataFrame, curves: pd.DataFrame) -> bytes:
         if table["client"].nunique() <= _NAMED_CLIENTS:
             sns.barplot(gains, x="gain", y="client", legend=False, ax=right, **by_method)
         else:
-            sns.stripplot(gains, x="gain", y="method", jitter=False, alpha=0.3, ax=right, **by_method)
+            sns.stripplot(
+                gains, x="gain", y="method", jitter=False, alpha=0.3, ax=right, **by_method
+            )
         right.axvline(0, color="black", linewidth=0.8)
         right.set(xlabel="Gain in test accuracy over training alone (points)", ylabel="")
         right.set_title("Did joining help each client?")

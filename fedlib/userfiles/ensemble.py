@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedlib.errors import InputError
 from fedlib.oneshot import vote
 from fedlib.oneshot.coverage import coverage_vote
+from fedlib.userfiles.modules import gives_probabilities
 
 
 class Ensemble(nn.Module):
@@ -26,10 +29,12 @@ class Ensemble(nn.Module):
         self.members = nn.ModuleList(members)
         self.register_buffer("sizes", torch.tensor(sizes))
         self.register_buffer("counts", counts)
+        self._probabilities: dict[int, bool] = {}  # by member, found on the first call
         self.eval()
 
     def forward(self, *inputs: Any, **options: Any) -> Tensor:
-        logits = torch.stack([_logits(member(*inputs, **options)) for member in self.members])
+        inputs = tuple(map(self._tensor, inputs))
+        logits = torch.stack([self._logits(i, inputs, options) for i in range(len(self.members))])
         if self.counts is not None:
             return coverage_vote(logits.softmax(dim=2), self.counts)
         answers = logits.argmax(dim=2)
@@ -46,10 +51,32 @@ class Ensemble(nn.Module):
         """Each sample's winning class."""
         return self(*inputs, **options).argmax(dim=1)
 
+    def _tensor(self, given: Any) -> Any:
+        if not isinstance(given, np.ndarray) and not hasattr(given, "to_numpy"):
+            return given
+        x, weight = torch.tensor(np.asarray(given)), next(self.parameters())
+        return x.to(weight) if x.is_floating_point() else x.to(weight.device)
 
-def _logits(output: Any) -> Tensor:
-    logits = getattr(output, "logits", output).float()  # Transformers wraps its outputs
-    logits = logits[:, None] if logits.ndim == 1 else logits.flatten(1)
-    if logits.shape[1] == 1:  # one logit stands for the second of two classes
-        return torch.cat([torch.zeros_like(logits), logits], dim=1)
-    return logits
+    def _logits(self, index: int, inputs: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
+        member = self.members[index]
+
+        def run() -> Tensor:
+            return _scores(member(*inputs, **options))
+
+        if index not in self._probabilities:
+            self._probabilities[index] = gives_probabilities(member, run)
+        scores, are_probabilities = run(), self._probabilities[index]
+        if scores.shape[1] == 1:  # one output stands for the second of two classes
+            first = 1 - scores if are_probabilities else torch.zeros_like(scores)
+            scores = torch.cat([first, scores], dim=1)
+        return scores.clamp(min=1e-30).log() if are_probabilities else scores
+
+
+def _scores(output: Any) -> Tensor:
+    scores = getattr(output, "logits", output)  # Transformers wraps its outputs
+    if not isinstance(scores, Tensor):
+        raise InputError(
+            f"A member returns a {type(output).__name__}, so its logits are unclear. Give a "
+            "factory for a subclass whose forward returns them alone."
+        )
+    return scores.float()[:, None] if scores.ndim == 1 else scores.float().flatten(1)

@@ -137,7 +137,9 @@ def number(cell: Any, decimal: str) -> float | None:
     text = str(cell).strip()
     if text.lower() in MISSING:
         return math.nan
-    plain = digits(text.removesuffix("%").strip(" \xa0$€£¥"), decimal if isinstance(cell, str) else ".")
+    plain = digits(
+        text.removesuffix("%").strip(" \xa0$€£¥"), decimal if isinstance(cell, str) else "."
+    )
     if plain is None or math.isinf(float(plain)):
         return None
     return float(plain) / 100 if text.endswith("%") else float(plain)

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from fedlib.errors import InputError, unknown
 from fedlib.userfiles import heads
-from fedlib.userfiles.checkpoints import Checkpoint, bare
+from fedlib.userfiles.checkpoints import LOSS, Checkpoint, bare
 from fedlib.userfiles.listing import Entry
+from fedlib.userfiles.reparametrised import plain_shapes, plain_weight
 
 MAX_VALUES = 2**31  # models times the last layer: 8 GiB, or 18 times the paper's largest market
 
@@ -45,9 +46,10 @@ def read_heads(entries: Sequence[Entry], names: Sequence[str], needed: bool) -> 
     by_head: dict[bytes, list[Entry]] = {}
     for entry in entries:
         checkpoint = Checkpoint(entry.path)
-        unused = [name for name in unused if not heads.named(checkpoint.shapes, [name])]
-        offered |= heads.layers(checkpoint.shapes)
-        layers = heads.named(checkpoint.shapes, names) or heads.classifiers(checkpoint.shapes)
+        shapes = _shapes(checkpoint)
+        unused = [name for name in unused if not heads.named(shapes, [name])]
+        offered |= heads.layers(shapes)
+        layers = heads.named(shapes, names) or heads.classifiers(shapes)
         if len(layers) != 1 and needed:
             raise _unclear(checkpoint, layers, unused)
         head = _read(checkpoint, layers[0], len(entries)) if len(layers) == 1 else None
@@ -55,7 +57,8 @@ def read_heads(entries: Sequence[Entry], names: Sequence[str], needed: bool) -> 
         key = hashlib.sha256(head.vector.numpy().data).digest() if head else b""
         by_head.setdefault(key, []).append(entry)
         if head:
-            other, its = first = first or (entry, head)
+            first = first or (entry, head)
+            other, its = first
             if head.classes != its.classes:
                 raise InputError(
                     f"{entry.path} has {head.classes} classes (in {head.layer}), but {other.file} "
@@ -69,15 +72,22 @@ def read_heads(entries: Sequence[Entry], names: Sequence[str], needed: bool) -> 
     return found
 
 
+def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
+    """The model's own shapes. A loss's class weights would pass for a layer after the last."""
+    shapes = plain_shapes(checkpoint.shapes).items()
+    return {key: shape for key, shape in shapes if len(shape) > 1 or not LOSS.search(key)}
+
+
 def _read(checkpoint: Checkpoint, layer: str, models: int) -> Head:
-    key = heads.layers(checkpoint.shapes)[layer]
-    classes, values = checkpoint.shapes[key][0], math.prod(checkpoint.shapes[key])
+    shapes = _shapes(checkpoint)
+    key = heads.layers(shapes)[layer]
+    classes, values = shapes[key][0], math.prod(shapes[key])
     if models * values > MAX_VALUES:
         raise InputError(
             f"{checkpoint.path}: {models:,} last layers of {values:,} values are beyond the limit "
             f"of {MAX_VALUES:,} in all. List fewer models."
         )
-    weight = checkpoint[key]
+    weight = plain_weight(checkpoint, key)
     if not weight.is_floating_point():
         raise InputError(f"{checkpoint.path}: {key} is {weight.dtype}. Export it unquantised.")
     bias = key.removesuffix("weight") + "bias"
@@ -95,8 +105,9 @@ def _unclear(checkpoint: Checkpoint, layers: list[str], unused: list[str]) -> In
         return InputError(
             f"{checkpoint.path} has no linear layer to classify with. Export the whole model."
         )
-    keys = heads.layers(checkpoint.shapes)
-    listed = [f"{layer} ({checkpoint.shapes[keys[layer]][0]} outputs)" for layer in layers[:12]]
+    shapes = _shapes(checkpoint)
+    keys = heads.layers(shapes)
+    listed = [f"{layer} ({shapes[keys[layer]][0]} outputs)" for layer in layers[:12]]
     more = f" and {len(layers) - 12} more" if len(layers) > 12 else ""
     absent = f"it has no layer {unused[0]!r}, and " if unused else ""
     return InputError(

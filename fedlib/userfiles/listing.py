@@ -1,8 +1,5 @@
-"""Reading market.csv as people and their spreadsheets write it."""
+"""The rows of market.csv: each model's file, score and size."""
 
-import codecs
-import csv
-import io
 import re
 import unicodedata
 import warnings
@@ -11,6 +8,8 @@ from decimal import Decimal
 from pathlib import Path
 
 from fedlib.errors import InputError
+from fedlib.userfiles.inputs import digits
+from fedlib.userfiles.spreadsheet import heading, read_cells
 
 REQUIRED = ("file", "score", "size")
 COLUMNS = (*REQUIRED, "architecture")
@@ -18,10 +17,7 @@ MAX_MODELS = 20_000  # DeDES holds the distance between every pair
 MAX_BYTES = 16 << 20
 MAX_SIZE = 10**12
 
-_DELIMITERS = ",;\t|"
-_TITLE_LINES = 100
-_DECIMAL = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]{1,3})?")
-_GROUPED = re.compile(r"\+?[1-9][0-9]{0,2}([.,\s'’_])[0-9]{3}(?:\1[0-9]{3})*([.,]0+)?")
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "*.pt", "*.pth")
 
 
 @dataclass(frozen=True)
@@ -49,8 +45,7 @@ class _Row:
 def read_listing(market: Path) -> list[Entry]:
     """The models that a market's folder lists, each with a checkpoint that exists."""
     source = market if market.is_file() and market.suffix == ".csv" else market / "market.csv"
-    text = _text(source)
-    delimiter, percent, rows = _rows(source, text)
+    delimiter, percent, rows = _rows(source)
     if not rows:
         raise InputError(f"{source} lists no models. Add a row for each checkpoint.")
     # The scores show whether this file's "1.000" is one or a thousand.
@@ -66,84 +61,30 @@ def read_listing(market: Path) -> list[Entry]:
     return entries
 
 
-def _text(source: Path) -> str:
+def _rows(source: Path) -> tuple[str, bool, list[_Row]]:
+    """The delimiter, whether the header says that scores are percentages, and the rows."""
     if not source.is_file():
         raise InputError(
             f"{source} is missing. Give the folder of your checkpoints, and put in it a "
             f"market.csv with the columns {', '.join(REQUIRED)}."
         )
-    if source.stat().st_size > MAX_BYTES:
-        raise InputError(f"{source} is beyond the limit of {MAX_BYTES >> 20} MiB. Shorten it.")
-    try:
-        data = source.read_bytes()
-    except OSError as error:
-        raise InputError(f"{source} cannot be read ({error}). Check its permissions.") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
-
-
-def _rows(source: Path, text: str) -> tuple[str, bool, list[_Row]]:
-    """The delimiter, whether the header says that scores are percentages, and the rows."""
-    lines = io.StringIO(text, newline=None).readlines()
-    start, delimiter, header = _header(source, lines)
-    names = [_column(cell) for cell in header]
+    cells, delimiter = read_cells(source, REQUIRED, MAX_BYTES)
+    names = list(map(heading, cells.columns))
     for name in COLUMNS:
         if names.count(name) > 1:
             raise InputError(f"{source} has two columns called {name}. Remove one.")
-    rows: list[_Row] = []
-    reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
-    try:
-        for raw in reader:
-            cells = [cell.strip(" \t\n\xa0\ufeff\u200b\x1a") for cell in raw]
-            if not any(cells) or [_column(cell) for cell in cells] == names:
-                continue
-            found = dict(zip(names, cells + [""] * len(names), strict=False))
-            row = _Row(source, start + 1 + reader.line_num, found)
-            if any(cells[max(i for i, name in enumerate(names) if name) + 1 :]):
-                raise row.error(
-                    "it has more cells than the header. Quote any value that holds "
-                    f"{delimiter!r}, such as a number with a decimal comma."
-                )
-            rows.append(row)
-            if len(rows) > MAX_MODELS:
-                raise InputError(
-                    f"{source} lists more than the limit of {MAX_MODELS:,} models. Split it."
-                )
-    except csv.Error as error:
-        line = start + 1 + reader.line_num
-        raise InputError(f"{source}, row {line}: {error}. Check its quotes.") from None
-    return delimiter, "%" in header[names.index("score")], rows
+    if len(cells) > MAX_MODELS:
+        raise InputError(f"{source} lists more than the limit of {MAX_MODELS:,} models. Split it.")
+    rows = [
+        _Row(source, line, dict(zip(names, values, strict=True)))
+        for line, *values in cells.itertuples(name=None)
+    ]
+    return delimiter, "%" in cells.columns[names.index("score")], rows
 
 
-def _header(source: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    """The first line that names the columns, below any title, and its delimiter and cells."""
-    missing = list(REQUIRED)
-    for number, line in enumerate(lines[:_TITLE_LINES]):
-        for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
-            names = {_column(cell) for cell in cells}
-            missing = min(missing, [name for name in REQUIRED if name not in names], key=len)
-            if not missing:
-                return number, delimiter, cells
-    raise InputError(
-        f"{source} has no column called {' or '.join(missing)}. Save it as CSV, with a header "
-        f"that names {', '.join(REQUIRED)} and, if you like, architecture."
-    )
-
-
-def _column(cell: str) -> str:
-    return re.sub(r"\(.*?\)|\[.*?\]|[\W_]", "", cell[:100]).lower()
-
-
-def _number(text: str) -> Decimal | None:
-    text = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
-    return (
-        Decimal(text.replace(",", ".")) if len(text) <= 100 and _DECIMAL.fullmatch(text) else None
-    )
+def _number(text: str, mark: str | None) -> Decimal | None:
+    plain = digits(text, mark)
+    return None if plain is None else Decimal(plain)
 
 
 def _scores(rows: list[_Row], percent: bool) -> list[float]:
@@ -151,7 +92,7 @@ def _scores(rows: list[_Row], percent: bool) -> list[float]:
     scores, bare_percentages, fractions = [], False, []
     for row in rows:
         text = row.cells["score"]
-        value = _number(text.removesuffix("%").strip())
+        value = _number(text.removesuffix("%").strip(), "," if "," in text else ".")
         if value is None or not 0 <= value <= 100:
             raise row.error(
                 f"the score is {text!r:.40}. Give the model's validation accuracy as 0.93, 93 "
@@ -177,13 +118,10 @@ def _scores(rows: list[_Row], percent: bool) -> list[float]:
 
 
 def _size(row: _Row, mark: str | None) -> int:
-    text = digits = row.cells["size"]
-    if (grouped := _GROUPED.fullmatch(text)) and grouped[1] != mark:
-        separator, decimals = grouped.groups()
-        if mark is None and re.fullmatch(r"\+?[0-9]+[.,]000", text):
-            raise row.error(f"the size {text!r} can be read two ways. Write it in digits only.")
-        digits = text.removesuffix(decimals or "").replace(separator, "")
-    value = _number(digits)
+    text = row.cells["size"]
+    if mark is None and re.fullmatch(r"\+?[1-9][0-9]{0,2}[.,]000", text):
+        raise row.error(f"the size {text!r} can be read two ways. Write it in digits only.")
+    value = _number(text, mark)
     if value is None or not 0 < value <= MAX_SIZE or value != int(value):
         raise row.error(
             f"the size is {text!r:.40}. Give the model's number of training samples, a positive "
@@ -203,8 +141,25 @@ def _checkpoint(row: _Row) -> Path:
         try:
             if (path := row.source.parent / spelling).is_file():
                 return path
+            if path.is_dir():
+                return _only_weights(row, path)
         except OSError:
             break
     raise row.error(
         f"this checkpoint is missing from {row.source.parent}. Put it there, or remove the row."
     )
+
+
+def _only_weights(row: _Row, folder: Path) -> Path:
+    """The weights in a model's folder, as Hugging Face saves one."""
+    others = ("optimizer", "scheduler", "rng_state", "scaler", ".")
+    kinds = (
+        [p for p in sorted(folder.glob(kind)) if not p.name.startswith(others)] for kind in _WEIGHTS
+    )
+    found = next(filter(None, kinds), [])
+    if len(found) != 1:
+        raise row.error(
+            f"this folder holds {len(found)} weights files. Name one file, and save a sharded "
+            "model again as one."
+        )
+    return found[0]

@@ -1,24 +1,59 @@
 """What has to be found out about a user's module, or worked around in it."""
 
-import copy
 from collections.abc import Callable, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
+
+from fedlib.cohort.layout import copied
+from fedlib.errors import InputError
+from fedlib.seeds import drawing_from, torch_stream
 
 _EXTREME = 50.0
 
 
-def copied(module: nn.Module) -> nn.Module:
-    """A deep copy, which also works for the computed weights of weight_norm and pruning."""
-    computed = {
-        id(value): value.detach()
-        for part in module.modules()
-        for value in vars(part).values()
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    return copy.deepcopy(module, computed)
+def usable(module: nn.Module, x: Tensor, rng: np.random.Generator) -> nn.Module:
+    """A copy that is known to take these samples, in both modes and one at a time.
+
+    Lazy layers get their weights here. A module that fails is refused before any training.
+    """
+    module = copied(getattr(module, "_orig_mod", module)).to(x.device, x.dtype)  # without compile
+    with drawing_from(torch_stream(rng, x.device)):
+        _try(module, x[:2], training=False)
+        trial = copied(module)  # training mode changes running statistics
+        has_norm = any(isinstance(part, _BatchNorm) for part in trial.modules())
+        _try(trial, x[:1], training=False)
+        for size in (2,) if has_norm else (2, 1):  # BatchNorm is never given a batch of one
+            _try(trial, x[:size], training=True)
+    return module
+
+
+def _try(module: nn.Module, x: Tensor, training: bool) -> None:
+    when = f"In {'training' if training else 'evaluation'} mode, on a batch of {len(x)},"
+    try:
+        module.train(training)
+        with torch.set_grad_enabled(training):
+            logits = module(x.clone())
+        if isinstance(logits, Tensor) and logits.requires_grad:
+            logits.sum().backward()
+    except Exception as error:  # the user's code may raise anything
+        raise InputError(
+            f"{when} the module cannot take samples of shape {tuple(x.shape[1:])} "
+            f"({type(error).__name__}: {error}). Size its layers for this data, and any batch."
+        ) from error
+    if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(x):
+        got = (
+            f"the shape {tuple(logits.shape)}"
+            if isinstance(logits, Tensor)
+            else f"a {type(logits).__name__}"
+        )
+        raise InputError(
+            f"{when} the module returns {got}. It must return one tensor of logits, [samples, "
+            "classes]: turn off auxiliary outputs (aux_logits=False), and avoid a bare squeeze()."
+        )
 
 
 @torch.no_grad()

@@ -50,7 +50,9 @@ def read_samples(
     if path is None:
         return npz.samples_of(data, validation)
     if not official:
-        return read_folder(path, image_size) if path.is_dir() else npz.read_samples(path, validation)
+        return (
+            read_folder(path, image_size) if path.is_dir() else npz.read_samples(path, validation)
+        )
     known = load_dataset(data)
     part = np.where(np.arange(len(known)) < known.n_train, "train", "test")
     form = {"inputs": "arrays", "channels_last": False}
@@ -139,7 +141,9 @@ def _fit_table(
     check_memory(source, 2 * len(rows) * sum(widths))
     recipe = {"inputs": "table", "shape": (sum(widths),), "decimal": decimal, "columns": columns}
     numeric = [column["name"] for column in columns if "categories" not in column]
-    values = pd.DataFrame({name: tables.numbers(rows[name], decimal) for name in numeric}, rows.index)
+    values = pd.DataFrame(
+        {name: tables.numbers(rows[name], decimal) for name in numeric}, rows.index
+    )
     return recipe, inputs.model_input(rows, recipe), _unit_notes(values, samples)
 
 

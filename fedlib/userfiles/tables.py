@@ -32,7 +32,9 @@ def read_table(source: Path | pd.DataFrame, label: str, client: str) -> Samples:
     try:
         return _samples(cells, delimiter, label, client)
     except InputError as error:
-        raise InputError(f"{source if isinstance(source, Path) else 'The table'}: {error}") from None
+        raise InputError(
+            f"{source if isinstance(source, Path) else 'The table'}: {error}"
+        ) from None
 
 
 def fit_columns(rows: pd.DataFrame, form: dict[str, Any]) -> list[dict[str, Any]]:
@@ -156,5 +158,7 @@ def _kind(name: str, cells: pd.Series, decimal: str, notes: list[str]) -> str | 
         )
         return None
     for a, b in lookalikes(words.unique())[:1]:
-        notes.append(f"In {name}, {a!r} and {b!r} count as two categories. Spell one thing one way.")
+        notes.append(
+            f"In {name}, {a!r} and {b!r} count as two categories. Spell one thing one way."
+        )
     return "categories"

@@ -1,6 +1,5 @@
 """Choosing the best K of a folder of checkpoints."""
 
-import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -9,20 +8,25 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from fedlib import oneshot
+from fedlib.cohort.layout import copied
 from fedlib.errors import InputError, unknown
 from fedlib.oneshot.coverage import coverage_gains, select_by_coverage
 from fedlib.oneshot.select import check_team_size
+from fedlib.oneshot.selectors import Uploads
 from fedlib.oneshot.shares import estimate_shares, smoothed_counts
+from fedlib.seeds import stream
 from fedlib.userfiles.checkpoints import Checkpoint
 from fedlib.userfiles.ensemble import Ensemble
-from fedlib.userfiles.listing import Entry, read_listing
 from fedlib.userfiles.last_layers import Head, read_heads
-from fedlib.seeds import stream
+from fedlib.userfiles.listing import Entry, read_listing
+from fedlib.userfiles.saved_teams import read_team, write_team
 
-METHODS = ("dedes", "coverage", "cv", "ds", "rs")
+METHODS = tuple(oneshot.SELECTORS)
 Factory = Callable[[], nn.Module]
 
 
@@ -40,6 +44,7 @@ class Team:
     files: list[Path]
     table: pd.DataFrame = field(repr=False)
     _counts: Tensor | None = field(default=None, repr=False)
+    _models: list[Path] = field(default_factory=list, repr=False)  # the whole market's
 
     @property
     def members(self) -> pd.DataFrame:
@@ -52,26 +57,77 @@ class Team:
         `factory()` makes an empty model. For a mixed market, give a dict with a factory for each
         name in the `architecture` column.
         """
-        members: list[nn.Module] = []
-        for path, row in zip(self.files, self.members.to_dict("records"), strict=True):
-            if isinstance(factory, Mapping) and row["architecture"] not in factory:
-                raise InputError(
-                    f"{path} has the architecture {row['architecture']!r}, but there are only "
-                    f"factories for {', '.join(map(repr, factory))}. Add one, or mend market.csv."
-                )
-            make = factory[row["architecture"]] if isinstance(factory, Mapping) else factory
-            made = make if isinstance(make, nn.Module) else make()
-            if not isinstance(made, nn.Module):
-                raise InputError(f"The factory gave a {type(made).__name__}. Return an nn.Module.")
-            members.append(copy.deepcopy(made))  # a factory may hand out one object, or share parts
-            Checkpoint(path).load_into(members[-1], row["layer"])
+        rows = self.members.to_dict("records")
+        members = [_loaded(*each, factory) for each in zip(self.files, rows, strict=True)]
         return Ensemble(members, self.members["size"].tolist(), self._counts)
+
+    def evaluate(
+        self, factory: Factory | Mapping[str, Factory], x: Any, y: ArrayLike, batch_size: int = 256
+    ) -> dict[str, float]:
+        """The accuracy (0..1) of the "team", its "best member" and "all models", on labelled data.
+
+        `y` holds class indices. The best member is the best on this very data, which flatters it.
+        All models vote by size, and are loaded one at a time.
+        """
+        truth = np.asarray(y)
+        if truth.shape != (len(x),) or truth.dtype.kind not in "iub" or not len(truth):
+            raise InputError(
+                f"y has the shape {truth.shape} and type {truth.dtype}. Give one whole number for "
+                f"each of the {len(x)} samples: the index of its class among the models' outputs."
+            )
+
+        @torch.no_grad()
+        def answers(voters: Ensemble) -> np.ndarray:
+            shares = torch.cat(
+                [voters(x[i : i + batch_size]) for i in range(0, len(x), batch_size)]
+            )
+            if not 0 <= truth.min() <= truth.max() < shares.shape[1]:
+                raise InputError(
+                    f"y runs from {truth.min()} to {truth.max()}, but the models know "
+                    f"{shares.shape[1]} classes. Number them from 0, as the models do."
+                )
+            return shares.argmax(dim=1).cpu().numpy()
+
+        team = answers(self.module(factory))
+        models = zip(self._models, self.table.to_dict("records"), strict=True)
+        alone = np.stack([answers(Ensemble([_loaded(*each, factory)], [1])) for each in models])
+        return {
+            "team": float(np.mean(team == truth)),
+            "best member": float((alone[self.members.index] == truth).mean(axis=1).max()),
+            "all models": float(
+                np.mean(oneshot.vote(alone, self.table["size"].to_numpy()) == truth)
+            ),
+        }
+
+    def save(self, path: str | Path) -> None:
+        """Write the choice to a JSON file, which names the checkpoints and copies none."""
+        write_team(Path(path).expanduser(), self.method, self.table, self._models, self._counts)
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Team":
+        """A saved team. A member that has changed since is refused."""
+        return cls(*read_team(Path(path).expanduser()))
+
+
+def _loaded(path: Path, row: Any, factory: Factory | Mapping[str, Factory]) -> nn.Module:
+    if isinstance(factory, Mapping) and row["architecture"] not in factory:
+        raise InputError(
+            f"{path} has the architecture {row['architecture']!r}, but there are only "
+            f"factories for {', '.join(map(repr, factory))}. Add one, or mend market.csv."
+        )
+    make = factory[row["architecture"]] if isinstance(factory, Mapping) else factory
+    made = make if isinstance(make, nn.Module) else make()
+    if not isinstance(made, nn.Module):
+        raise InputError(f"The factory gave a {type(made).__name__}. Return an nn.Module.")
+    module = copied(made)  # a factory may hand out one object, or share parts
+    Checkpoint(path).load_into(module, row["layer"])
+    return module
 
 
 def select(
     market: str | Path,
     k: int,
-    method: str = "dedes",
+    method: str | Callable[..., Any] = "dedes",
     *,
     layer: str | Sequence[str] | None = None,
     seed: int = 0,
@@ -81,17 +137,20 @@ def select(
 
     Args:
         method: "dedes"; "coverage", which is ours and not the paper's; or the best scores ("cv"),
-            the most data ("ds") or a random draw ("rs").
+            the most data ("ds") or a random draw ("rs"). Or your own function of
+            `(market, K, rng)` that returns indices, itself or as `file.py:function`.
         layer: The classifier's name, or one for each architecture. By default it is found.
         settings: DeDES's, as in `fedlib.oneshot.Settings`.
     """
-    if method not in METHODS:
-        raise unknown("method", method, METHODS)
+    selector = oneshot.selector(method)
+    method = (
+        method if isinstance(method, str) and method in METHODS else f"{selector.label} (yours)"
+    )
     options = _settings(method, settings)
     entries = read_listing(Path(market).expanduser())
     check_team_size(k, len(entries))
     names = [layer] if isinstance(layer, str) else list(layer or ())
-    found = read_heads(entries, names, needed=method in ("dedes", "coverage"))
+    found = read_heads(entries, names, needed=method not in ("cv", "ds", "rs"))
     heads = [head for head in found if head]
     scores = np.array([entry.score for entry in entries])
     sizes = np.array([entry.size for entry in entries])
@@ -101,18 +160,11 @@ def select(
         team, reasons = _dedes(entries, heads, k, rng, options)
     elif method == "coverage":
         team, reasons, counts = _coverage(entries, heads, sizes, k)
-    elif method == "rs":
-        team = oneshot.rs(len(entries), k, rng)
-        reasons = ["passed over: not drawn"] * len(entries)
-        for i in team:
-            reasons[i] = "chosen: drawn at random"
     else:
-        what, values = ("score", scores) if method == "cv" else ("size", sizes)
-        team = oneshot.cv(scores, k) if method == "cv" else oneshot.ds(sizes, k)
-        ranks = 1 + np.argsort(np.argsort(-values, kind="stable"))
-        reasons = [
-            f"{'chosen' if rank <= k else 'passed over'}: number {rank} by {what}" for rank in ranks
-        ]
+        layers = [head.weight.numpy() for head in heads], [head.bias.numpy() for head in heads]
+        uploads = Uploads(scores, sizes, *layers, [entry.architecture for entry in entries])
+        team = np.sort(selector(uploads, k, rng))
+        reasons = _reasons(method, team, uploads)
 
     for i in team:  # the rest of a model matters only if it is going to vote
         Checkpoint(entries[i].path).check()
@@ -129,7 +181,20 @@ def select(
             "reason": reasons,
         }
     )
-    return Team(method, [entries[i].path for i in team], table, counts)
+    return Team(
+        method, [entries[i].path for i in team], table, counts, [entry.path for entry in entries]
+    )
+
+
+def _reasons(method: str, team: np.ndarray, uploads: Uploads) -> list[str]:
+    if method in ("cv", "ds"):
+        what, values = ("score", uploads.scores) if method == "cv" else ("size", uploads.sizes)
+        ranks = 1 + np.argsort(np.argsort(-values, kind="stable"))
+        pairs = [(f"number {rank} by {what}",) * 2 for rank in ranks]
+    else:
+        words = ("drawn at random", "not drawn") if method == "rs" else (f"by {method}",) * 2
+        pairs = [words] * len(uploads)
+    return [f"chosen: {a}" if i in team else f"passed over: {b}" for i, (a, b) in enumerate(pairs)]
 
 
 def _settings(method: str, settings: dict[str, Any]) -> oneshot.Settings:

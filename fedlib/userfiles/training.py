@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
 from tqdm import tqdm
 
@@ -59,7 +58,9 @@ class Outcome:
             evaluate(net, rows, pool, shards[first : first + len(rows)])
             for first, rows in self.groups("Scoring")
         ]
-        return Scores(*map(np.concatenate, zip(*((s.correct, s.count, s.loss) for s in scores), strict=True)))
+        return Scores(
+            *map(np.concatenate, zip(*((s.correct, s.count, s.loss) for s in scores), strict=True))
+        )
 
     @property
     def _group_size(self) -> int:
@@ -86,7 +87,9 @@ def train(
     shown = tqdm(played, method.label, rounds, leave=False, unit="round", initial=begun, delay=5)
     for progress in shown:
         if validate and _on_curve(progress.round):
-            curve.append(_point(progress.round, personal.score(method, federation, progress, "val")))
+            curve.append(
+                _point(progress.round, personal.score(method, federation, progress, "val"))
+            )
         if work and not _saved(work, progress, curve, at_once=progress.round == rounds):
             work = None
     diverged = {client for _, client in progress.diverged}
@@ -152,7 +155,9 @@ def _workspace(method: Method, federation: Federation, validate: bool) -> Worksp
     for split in federation.splits:
         digest.update(np.concatenate([split.train, split.val]).data)
     try:
-        return Workspace.at(Path(writable_cache(), f"personalize-v{FORMAT}", digest.hexdigest()[:24]))
+        return Workspace.at(
+            Path(writable_cache(), f"personalize-v{FORMAT}", digest.hexdigest()[:24])
+        )
     except (InputError, OSError) as error:
         _cannot_resume(str(error))
         return None

@@ -71,6 +71,7 @@ BODIES = {
     "norm": lambda: nn.BatchNorm2d(4),
     "frozen norm": lambda: frozen(nn.BatchNorm2d(4)),
     "group norm": lambda: nn.GroupNorm(2, 4),
+    "instance norm": lambda: nn.InstanceNorm2d(4),
     "residual": lambda: Residual(nn.ReLU()),
     "residual in place": lambda: Residual(nn.ReLU(inplace=True)),
 }
@@ -85,7 +86,7 @@ def test_drawn_modules_train_as_they_do_alone(names, blank_head):
 
     with warnings.catch_warnings(action="ignore", category=UnstackedWarning):
         net = assert_matches_training_alone(make, [7, 12], 4)
-    assert net.stacked == (not {"group norm", "residual in place"} & set(names))
+    assert net.stacked == (not {"instance norm", "residual in place"} & set(names))
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])

@@ -12,8 +12,8 @@ from torch import nn
 from fedlib import personal
 from fedlib.data import load_dataset
 from fedlib.errors import InputError
-from fedlib.userfiles import clients, commands, export, personalize
 from fedlib.seeds import drawing_from
+from fedlib.userfiles import clients, commands, export, personalize
 
 NAMES = ["=north", "St. Mary's/../ICU", "west"]
 

@@ -15,10 +15,10 @@ from fedlib import oneshot
 from fedlib.errors import InputError
 from fedlib.oneshot.coverage import coverage_vote, select_by_coverage
 from fedlib.oneshot.shares import estimate_shares, smoothed_counts
+from fedlib.seeds import drawing_from, stream
 from fedlib.userfiles import checkpoints, commands, last_layers, select
 from fedlib.userfiles.ensemble import Ensemble
 from fedlib.userfiles.listing import read_listing
-from fedlib.seeds import drawing_from, stream
 
 SCORES = [0.9, 0.8, 0.85, 0.7, 0.95, 0.1]
 SIZES = [10, 60, 30, 50, 20, 40]

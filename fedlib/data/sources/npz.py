@@ -93,7 +93,9 @@ def _wanted(found: list[str], validation: bool) -> Iterator[dict[str, str]]:
     x_val is read only if `validation` asks for it. MedMNIST's three parts always are.
     """
     theirs = MEDMNIST if "train_images" in found and "x_train" not in found else {}
-    names = {key: theirs.get(key, key) for key in ARRAYS if validation or theirs or "val" not in key}
+    names = {
+        key: theirs.get(key, key) for key in ARRAYS if validation or theirs or "val" not in key
+    }
     try:
         _check_names(found, names)
         yield {key: name for key, name in names.items() if name in found}
@@ -173,7 +175,9 @@ def _samples(arrays: dict[str, np.ndarray]) -> Samples:
         ids = _joined(_columns(arrays, "client", list(sizes)))
         client, client_names = samples.numbered("client_train", ids, MAX_CLIENTS)
         for a, b in samples.lookalikes(client_names)[:1]:
-            notes.append(f"{a!r} and {b!r} count as two clients. If they are one, spell them alike.")
+            notes.append(
+                f"{a!r} and {b!r} count as two clients. If they are one, spell them alike."
+            )
     part = np.repeat(list(sizes), list(sizes.values()))
     form = {"inputs": "arrays", "channels_last": _channels_last(arrays["x_train"].shape)}
     return Samples(x, part, y, class_names, client, client_names, form, notes)

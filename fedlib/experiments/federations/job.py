@@ -9,9 +9,11 @@ import numpy as np
 import torch
 
 from fedlib.cohort import Network, Pool
-from fedlib.data import Split, class_counts, load_dataset, partition
+from fedlib.data import Split, as_dealt, class_counts, load_dataset, partition
+from fedlib.data.partitions import ALPHA
 from fedlib.models import build
 from fedlib.personal import Federation, Method, Progress, Round, State, run_rounds, score
+from fedlib.personal.methods.ditto import Ditto
 from fedlib.personal.methods.fedavg_ft import FineTunedFedAvg
 from fedlib.personal.methods.fedfomo import FedFomo
 from fedlib.personal.methods.fedrep import FedRep
@@ -41,20 +43,25 @@ class FederationCase:
     """The mean client's size. None deals out the whole dataset."""
     train: int | None = None
     """A cap on each client's training images, so that cheap runs can have large test sets."""
+    alpha: float = ALPHA
+    """The Dirichlet partitions' concentration."""
 
     def splits(self) -> list[Split]:
         """Each client's indices into the dataset."""
         dataset, rng = load_dataset(self.dataset), stream(self.seed, "partition")
-        splits = partition(dataset, self.partition, self.clients, rng, samples=self.samples)
+        options: dict[str, Any] = {"samples": self.samples, "alpha": self.alpha}
+        splits = partition(dataset, self.partition, self.clients, rng, **options)
         return [replace(s, train=rng.permutation(s.train)[: self.train]) for s in splits]
 
     def class_counts(self) -> np.ndarray:
         """Training images by client and class."""
-        return class_counts(load_dataset(self.dataset), self.splits())
+        splits = self.splits()
+        return class_counts(as_dealt(load_dataset(self.dataset), self.partition, splits), splits)
 
     def federation(self, device: torch.device | str = "cpu") -> Federation:
         """The clients, with only their own images on the device."""
-        dataset, splits = load_dataset(self.dataset), self.splits()
+        splits = self.splits()
+        dataset = as_dealt(load_dataset(self.dataset), self.partition, splits)
         parts = [(s.train, s.val, s.test) for s in splits]
         used = np.unique(np.concatenate([indices for part in parts for indices in part]))
         x, y = dataset.images(used).to(device), dataset.labels(used).to(device)
@@ -184,6 +191,8 @@ def _samples(method: Method, train: float, case: FederationCase) -> tuple[float,
     match method:
         case FineTunedFedAvg() | AutoPFedLA():
             return plain, plain
+        case Ditto():
+            return 2 * plain, 0
         case PerFedAvg():
             return (plain * 4 / 3 if method.batches == 3 else plain), batch
         case PFedMe():

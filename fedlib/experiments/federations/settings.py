@@ -1,22 +1,23 @@
 """The profile's `personal` section: the federations and methods of notebooks 09 and 10."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from fedlib.errors import choose
-from fedlib.models import ARCHITECTURES
-from fedlib.personal import METHODS, make_method
+from fedlib.data.partitions import ALPHA
+from fedlib.experiments.markets.settings import Partitions
+from fedlib.models import label
+from fedlib.personal import make_method
 from fedlib.runs.profile import Section
 
 
 def _known_method(name: str) -> str:
-    choose("method", name, METHODS)
+    make_method(name)
     return name
 
 
 def _known_model(name: str) -> str:
-    choose("model", name, dict.fromkeys(ARCHITECTURES))
+    label(name)
     return name
 
 
@@ -27,7 +28,10 @@ def _valid(by_method: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
 
 
 ByMethod = Annotated[dict[str, dict[str, Any]], AfterValidator(_valid)]
-Partitions = Annotated[tuple[Literal["split1", "split2"], ...], Field(min_length=1)]
+COMPARED = (
+    *("pfedla", "heurpfedla", "pfedla-auto", "local", "fedavg", "fedavg-ft", "per-fedavg"),
+    *("per-fedavg-hf", "pfedme", "pfedhn", "fedbn", "fedrep", "fedfomo"),
+)
 
 
 class FederationSetup(Section):
@@ -41,6 +45,8 @@ class FederationSetup(Section):
     """Images per client, before the 60/10/30 split. None deals out the whole dataset."""
     train: Annotated[int, Field(ge=2)] | None = None
     """A cap on each client's training images."""
+    alpha: PositiveFloat = ALPHA
+    """The Dirichlet partitions' concentration."""
     evaluations: PositiveInt = 10
     """Points on a curve."""
     tuned: ByMethod = Field(default_factory=dict)
@@ -50,7 +56,8 @@ class FederationSetup(Section):
 class Tuning(Section):
     """The federations whose validation data `fedlib tune` uses."""
 
-    partitions: Partitions = ("split1",)
+    partitions: Partitions | None = None
+    """By default, those that are reported."""
     seeds: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] = (100,)
 
 
@@ -64,7 +71,7 @@ class PersonalSection(Section):
     partitions: Partitions = ("split1", "split2")
     methods: Annotated[
         tuple[Annotated[str, AfterValidator(_known_method)], ...], Field(min_length=1)
-    ] = tuple(name for name in METHODS if name != "pfedla-topm")
+    ] = COMPARED
     lr: PositiveFloat = 0.1
     rates: dict[str, PositiveFloat] = Field(default_factory=dict)
     """By dataset, where it differs from `lr`."""

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import spearmanr
 
-from fedlib.data import load_dataset
+from fedlib.data import default_k, load_dataset, partition_label
 from fedlib.experiments.federations.job import History, PersonalJob
 from fedlib.models import label
 from fedlib.personal import summarise
@@ -25,7 +25,9 @@ def describe(job: PersonalJob, *settings: str) -> dict[str, Any]:
     return {
         "dataset": _AS_PUBLISHED.get(case.dataset) or load_dataset(case.dataset).name,
         "model": label(case.model),
-        "partition": case.partition,
+        "partition": partition_label(
+            case.partition, default_k(load_dataset(case.dataset)), case.alpha
+        ),
         "clients": case.clients,
         "participation": case.participation,
         **{name: _settings(job)[name] for name in settings},

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fedlib.data import default_k, load_dataset, partition_label
+from fedlib.data.partitions import ALPHA
 from fedlib.experiments.markets.job import MarketJob
 from fedlib.experiments.markets.settings import PARTITIONS, MarketSetup
 from fedlib.models import label, named_layers
@@ -30,11 +31,12 @@ class MarketCase:
     m: int
     K: int
     seed: int
+    alpha: float = ALPHA
 
     @classmethod
     def of(cls, job: MarketJob) -> MarketCase:
         """The case in which all of a market's models vote."""
-        return cls(job.dataset, job.model, job.partition, job.m, job.m, job.seed)
+        return cls(job.dataset, job.model, job.partition, job.m, job.m, job.seed, job.alpha)
 
     def settings(self, **changes: Any) -> Settings:
         """The paper's DeDES for this partition, with any changes."""
@@ -53,7 +55,7 @@ class MarketCase:
         return {
             "dataset": data.name,
             "model": " + ".join(map(label, self.model)),
-            "partition": partition_label(scheme, default_k(data)),
+            "partition": partition_label(scheme, default_k(data), self.alpha),
             "m": self.m,
             "K": self.K,
         }
@@ -70,7 +72,8 @@ def market_case(
     """One market of a setup, with its dataset, m and K filled in. None stands for `main`."""
     setup = setup or profile.oneshot.main
     m, K = profile.oneshot.sizes(setup)
-    return MarketCase(setup.dataset or profile.dataset, setup.model, partition, m, K, seed)
+    dataset, alpha = setup.dataset or profile.dataset, profile.oneshot.training.alpha
+    return MarketCase(dataset, setup.model, partition, m, K, seed, alpha)
 
 
 def market_job(profile: Profile, case: MarketCase, **changes: Any) -> MarketJob:
@@ -84,7 +87,7 @@ def market_job(profile: Profile, case: MarketCase, **changes: Any) -> MarketJob:
         other = market_case(profile, setup, case.partition, case.seed)
         return replace(other, K=case.K) == case
 
-    fields = section.training.model_dump()
+    fields = section.training.model_dump() | {"alpha": case.alpha}
     if serves(section.main):
         fields["probabilities"] = True
     if not serves(section.filtering):
@@ -98,7 +101,7 @@ def market_job(profile: Profile, case: MarketCase, **changes: Any) -> MarketJob:
 def oracle_job(profile: Profile, case: MarketCase) -> MarketJob:
     """One model of the case's first architecture, trained on all of the clients' data."""
     if profile.oneshot.shared_oracle and case.partition in PARTITIONS:
-        case = replace(case, partition="homo")
+        case = replace(case, partition="homo", alpha=ALPHA)
     bare = {"validation_images": 0, "layers": (), "probabilities": False, "checkpoints": False}
     return market_job(profile, replace(case, model=case.model[:1]), oracle=True, **bare)
 

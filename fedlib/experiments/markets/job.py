@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,14 @@ from safetensors.torch import save
 from torch import Tensor
 
 from fedlib.cohort import Network, Pool, cohort_size, evaluate, predict
-from fedlib.data import Split, class_counts, load_dataset, partition
+from fedlib.data import Dataset, Split, as_dealt, class_counts, load_dataset, partition
+from fedlib.data.partitions import ALPHA
 from fedlib.errors import InputError, choose
 from fedlib.files import atomic, write_text
 from fedlib.models import build, named_layers
 from fedlib.oneshot.market import Market
 from fedlib.oneshot.training import layer_columns, random_columns, train_clients
+from fedlib.plugins import short_name
 from fedlib.runs import store
 from fedlib.runs.job import Cost, Job, Memory, Workspace
 from fedlib.seeds import stream
@@ -52,6 +54,7 @@ class MarketJob(Job[Market]):
     probabilities: bool = False  # keep log-probabilities as well as predicted classes
     layers: tuple[str, ...] = ()  # named layers to keep, besides the last
     checkpoints: bool = True  # False keeps representations and predictions only
+    alpha: float = ALPHA  # the Dirichlet partitions' concentration
 
     def __post_init__(self) -> None:
         names = (self.model,) if isinstance(self.model, str) else tuple(self.model)
@@ -61,7 +64,13 @@ class MarketJob(Job[Market]):
         """Each client's training, validation and test indices."""
         rng = stream(self.seed, "partition", self.partition)
         options: dict[str, Any] = {"k": self.k, "samples": self.samples, "least": self.least}
-        return partition(load_dataset(self.dataset), self.partition, self.m, rng, **options)
+        return partition(
+            load_dataset(self.dataset), self.partition, self.m, rng, alpha=self.alpha, **options
+        )
+
+    def data(self) -> Dataset:
+        """The dataset as the clients see it."""
+        return _as_dealt(self, load_dataset(self.dataset))
 
     def describe(self) -> dict[str, Any]:
         method = "Oracle" if self.oracle else "market" + ", shared start" * self.shared_start
@@ -86,7 +95,7 @@ class MarketJob(Job[Market]):
         )
 
     def run(self, work: Workspace) -> None:
-        data, splits = load_dataset(self.dataset), self.splits()
+        data, splits = self.data(), self.splits()
         if self.oracle:
             parts = zip(*((s.train, s.val, s.test) for s in splits), strict=True)
             splits = [Split(*map(np.concatenate, parts))]
@@ -111,7 +120,7 @@ class MarketJob(Job[Market]):
             for row in np.flatnonzero(~record["diverged"]) if self.checkpoints else ():
                 file = f"client-{clients[row]}.safetensors"
                 _save_checkpoint(net, models[row], work.folder / "market" / file)
-                line = f"{file},{record['scores'][row]},{record['sizes'][row]},{name}"
+                line = f"{file},{record['scores'][row]},{record['sizes'][row]},{short_name(name)}"
                 state["listing"].append([int(clients[row]), line])
             if len(set(self.model)) == 1 and not self.oracle:
                 _fold(state["averages"], net, models, record["sizes"], record["diverged"])
@@ -148,7 +157,9 @@ class MarketJob(Job[Market]):
 
     def _initial(self, name: str, client: int) -> torch.nn.Module:
         data = load_dataset(self.dataset)
-        rng = stream(self.seed, "initial", name, "shared" if self.shared_start else client)
+        rng = stream(
+            self.seed, "initial", short_name(name), "shared" if self.shared_start else client
+        )
         return build(name, data.shape, data.classes, rng)
 
     def _sample(self, shards: list[np.ndarray], cap: int | None, part: str) -> dict[str, Any]:
@@ -156,7 +167,7 @@ class MarketJob(Job[Market]):
         indices = np.concatenate(shards)
         owners = np.repeat(np.arange(len(shards)), [len(shard) for shard in shards])
         drawn = np.sort(stream(self.seed, "shown", part).permutation(len(indices))[:cap])
-        truth = load_dataset(self.dataset).y[indices[drawn]]
+        truth = self.data().y[indices[drawn]]
         return {"indices": indices[drawn], "owners": owners[drawn], "truth": truth}
 
     def _cohorts(
@@ -176,7 +187,7 @@ class MarketJob(Job[Market]):
         self, name: str, net: Network, clients: np.ndarray, splits: list[Split], work: Workspace
     ) -> tuple[Tensor, dict[str, Any]]:
         """One cohort's best models, and what is recorded about each."""
-        data = load_dataset(self.dataset)
+        data = self.data()
         columns = {layer: self._columns(name, net, layer) for layer in self.layers}
         parts = [part for s in splits for part in (s.train, s.val, s.test)]
         indices = np.concatenate(parts)
@@ -233,6 +244,11 @@ class MarketJob(Job[Market]):
                 soft[:, i : i + step] = logits.log_softmax(dim=2).clamp(min=-6e4).cpu().numpy()
         kept = {f"{part}_log_probabilities": soft} if self.probabilities else {}
         return {f"{part}_labels": labels, **kept}
+
+
+@lru_cache(maxsize=1)
+def _as_dealt(job: MarketJob, dataset: Dataset) -> Dataset:
+    return as_dealt(dataset, job.partition, job.splits())
 
 
 @cache

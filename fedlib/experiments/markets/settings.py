@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import (
     AfterValidator,
@@ -13,13 +13,19 @@ from pydantic import (
     model_validator,
 )
 
-from fedlib.errors import InputError
+from fedlib.data.partitions import ALPHA, SCHEMES
+from fedlib.errors import InputError, choose
 from fedlib.models import label
 from fedlib.oneshot.represent import Kernel
 from fedlib.oneshot.search import MOST_ENUMERATED
 from fedlib.runs.profile import Section
 
-Partition = Literal["homo", "iid-dq", "noniid-lds", "noniid-lk", "natural"]
+
+def _known_partition(name: str) -> str:
+    return choose("partition", name, {scheme: scheme for scheme in SCHEMES})
+
+
+Partition = Annotated[str, AfterValidator(_known_partition)]
 Partitions = Annotated[tuple[Partition, ...], Field(min_length=1)]
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -59,6 +65,7 @@ class MarketTraining(Section):
     validation_images: NonNegativeInt | None = None  # only the grid search's markets predict any
     probabilities: bool = False  # `main`'s markets always keep them, for Coverage's vote
     checkpoints: bool = True
+    alpha: Annotated[Rate, Field(gt=0)] = ALPHA
 
 
 class MarketSetup(Section):

@@ -113,6 +113,10 @@ colours:
   FedBN: "#999933"
   FedRep: "#332288"
   FedFomo: "#44AA99"
+  Ditto: "#117733"
+  FedBABU: "#DDCC77"
+  FedAvg-LA: "#6699CC"
+  pFedLA-LA (ours): "#EE3377"
 
 glossary:
   Reading the tables:
@@ -133,6 +137,8 @@ glossary:
     noniid-l3: "Label skew: each client holds only three classes; likewise noniid-l8 and so on."
     split1: Each client holds a few classes in equal amounts.
     split2: Each client holds every class, some of them four times as often.
+    rotated, permuted: Four groups of clients, each with its own turn of the images, or its own shift of the labels.
+    α: The Dirichlet concentration, 0.4 unless it is given. Lower means more skew.
     overlap: Client i holds classes i to i + 3.
   Picking a team:
     market: The models that m clients each trained alone and uploaded once.
@@ -167,6 +173,9 @@ glossary:
     FedBN: The averaged model, with each client's own batch normalisation.
     FedRep: The averaged body, with each client's own last layer.
     FedFomo: A model trained from the peers that did best on the client's held-out data.
+    Ditto: A personal model that is trained beside the averaged one, and held near it.
+    FedBABU: The averaged body under a fixed last layer, then fine-tuned.
+    FedAvg-LA, pFedLA-LA: With logit adjustment, in which each client adds its own class prior. The second is ours.
     Sent down, sent up: Megabytes sent to and from clients over the whole run.
     Worst tenth: The mean accuracy of the worst tenth of the clients.
     ρ: Spearman's rank correlation.

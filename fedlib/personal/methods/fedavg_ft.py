@@ -15,6 +15,7 @@ class FineTunedFedAvg(FedAvg):
     """Train as FedAvg does. Client i uses Train_i(w)."""
 
     label = "FedAvg-FT"
+    search = {"finetune": (0.125, 1.0)}
 
     finetune: float = setting(1.0)
     """The rate of fine-tuning, as a share of η."""

@@ -16,6 +16,7 @@ class FedFomo(Method):
     """r += Σ c_j (θ_j - r), with c_j the held-out loss that θ_j saves per unit of distance."""
 
     label = "FedFomo"
+    search = {}
 
     M: int = setting(5, whole=True)
     """How many peers' models a client downloads."""

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from fedlib.cohort import sgd
-from fedlib.errors import InputError
 from fedlib.personal.federation import Federation, Round
 from fedlib.personal.method import Method, State, Traffic, setting
 
@@ -16,6 +15,7 @@ class FedRep(Method):
     """Fit the head with the body frozen, then the body with the head frozen; average bodies."""
 
     label = "FedRep"
+    search = {}
 
     head_epochs: int | None = setting(None, whole=True)
     """E_h. By default, the federation's epochs."""
@@ -25,10 +25,10 @@ class FedRep(Method):
 
     def init(self, federation: Federation) -> State:
         w = federation.initial.clone()
-        return {"w": w, "head": federation.for_each_client(w[_head(federation)])}
+        return {"w": w, "head": federation.for_each_client(w[federation.head(self.label)])}
 
     def apply(self, state: State, now: Round) -> Traffic:
-        head = _head(now.federation)
+        head = now.federation.head(self.label)
         fit_head = sgd(self.lr, self.momentum, only=head[: now.net.P])
         fit_body = sgd(self.lr, self.momentum, only=~head[: now.net.P])
         models = now.train(self.models(state, now), fit_head, epochs=self.head_epochs, phase="head")
@@ -39,17 +39,5 @@ class FedRep(Method):
 
     def models(self, state: State, now: Round) -> Tensor:
         models = now.broadcast(state["w"])
-        models[:, _head(now.federation)] = state["head"][now.index]
+        models[:, now.federation.head(self.label)] = state["head"][now.index]
         return models
-
-
-def _head(federation: Federation) -> Tensor:
-    net = federation.net
-    if net.head not in net.layers:
-        raise InputError(
-            "FedRep's head is the last nn.Linear, and this model has none that can be trained. "
-            "End the model with one, or choose another method."
-        )
-    mask = torch.zeros_like(net.norm)
-    mask[net.layers[net.head]] = True
-    return mask

@@ -15,6 +15,7 @@ class PerFedAvg(Method):
     """The first-order form: w -= b q, with q = g(w - a g(w; B1); B2). `lr` is a."""
 
     label = "Per-FedAvg"
+    search = {"meta_lr": (0.03, 0.4)}
     batches: ClassVar[int] = 2
 
     meta_lr: float | None = setting(None)

@@ -21,6 +21,7 @@ class PFedHN(Method):
     """Send θ = h(v_i; φ), get back d = θ - Train(θ), and descend along Jᵀd, client by client."""
 
     label = "pFedHN"
+    search = {"hyper_lr": (0.001, 0.03)}
 
     lr: float = setting(0.005)
     inner_steps: int = setting(50, low=1, whole=True)

@@ -54,12 +54,16 @@ class PFedLA(Method):
     def apply(self, state: State, now: Round) -> Traffic:
         alpha = self.weights(state, now)
         m = mix(alpha, state["theta"], now)
-        trained = now.train(m, sgd(self.lr))
+        trained = self.train(m, now)
         self.ascend(state, now, logit_gradient(alpha, state["theta"], trained - m, now))
         state["theta"][now.index] = trained
         state["fresh"] = trained.new_zeros(len(now.federation), dtype=torch.bool)
         state["fresh"].index_fill_(0, now.index, True)
         return self.traffic(alpha, now)
+
+    def train(self, m: Tensor, now: Round) -> Tensor:
+        """The clients' local training."""
+        return now.train(m, sgd(self.lr))
 
     def models(self, state: State, now: Round) -> Tensor:
         return mix(self.weights(state, now), state["theta"], now)
@@ -104,6 +108,13 @@ class PFedLA(Method):
         """A new hypernetwork of the size that each client of this federation gets."""
         N, L = len(federation), len(federation.net.layers)
         return Hypernetwork(N, L, self.embedding, self._width(federation))
+
+    def search_space(self, clients: int, rounds: int) -> dict[str, tuple[float, float]]:
+        if self.search is not None:
+            return super().search_space(clients, rounds)
+        # The logits' gradient is proportional to α, and in a long run α has longer to collapse.
+        scale = (10 if self.mixing == "top-m" else clients) * (0.2 if rounds >= 100 else 1)
+        return {"hyper_lr": (0.03 * scale, 3.75 * scale), "lr": (0.01, 0.3)}
 
     def note(self, federation: Federation) -> str | None:
         if self.width or self._width(federation) == _WIDTH:

@@ -24,6 +24,7 @@ class AutoPFedLA(PFedLA):
     """
 
     label = "pFedLA-Auto (ours)"
+    search = {}
 
     hyper_lr: float = setting(0.5)
     """The length of a client's first step, in logits."""

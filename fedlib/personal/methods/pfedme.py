@@ -15,6 +15,7 @@ class PFedMe(Method):
     """On each batch, θ_i nears argmin f(θ) + λ/2 |θ - w_i|², and then w_i moves towards θ_i."""
 
     label = "pFedMe"
+    search = {"personal_lr": (0.01, 0.08)}
 
     personal_lr: float = setting(0.01)
     """η_p."""
