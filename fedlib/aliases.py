@@ -12,7 +12,11 @@ from typing import Any
 MOVED: dict[str, list[str]] = {
     "fedlib.own": ["fedlib.userfiles"],
     "fedlib.own.clients": ["fedlib.userfiles.clients", "fedlib.userfiles.preparation"],
-    "fedlib.own.export": ["fedlib.userfiles.export", "fedlib.userfiles.output_folder"],
+    "fedlib.own.export": [
+        "fedlib.userfiles.export",
+        "fedlib.userfiles.output_folder",
+        "fedlib.legacy.export",
+    ],
     "fedlib.own.market": ["fedlib.userfiles.last_layers"],
     "fedlib.report": ["band=fedlib.legacy.plots:band", "fedlib.experiments.papers"],
     "fedlib.report.coverage": ["fedlib.legacy.plots"],

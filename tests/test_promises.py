@@ -1,19 +1,23 @@
 """What later releases must keep: the documented API, the commands, and stored results."""
 
 import inspect
+import json
 import re
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 import yaml
+from cells import Session, skip_rendering
 
 from fedlib.cli import cli
-from fedlib.experiments.run import Run
+from fedlib.experiments.rerun import compare_folders
+from fedlib.experiments.run import Run, page
 from fedlib.runs import manifest
-from fedlib.runs.notebook import all_notebooks
+from fedlib.runs.notebook import Notebook, all_notebooks
 
 ROOT = Path(__file__).parents[1]
+RELEASED = ROOT / "tests" / "released"
 
 
 def documented():
@@ -45,10 +49,32 @@ def test_the_public_surface_is_the_recorded_one():
 def test_committed_results_open_whole(profile):
     folder = ROOT / "results" / profile
     records = manifest.read(folder)
-    assert list(records) == [notebook.name for notebook in all_notebooks()]
+    assert records.keys() >= json.loads((RELEASED / "notebooks.json").read_text()).keys()
     for record in records.values():
         for id, kinds in record["outputs"].items():
             files = [f"tables/{id}.csv"]
             files += [f"tables/{id}.md", f"tables/{id}.tex"] * ("table" in kinds)
             files += [f"figures/{id}.png", f"figures/{id}.pdf"] * ("figure" in kinds)
             assert [name for name in files if not (folder / name).is_file()] == []
+
+
+def test_every_released_function_and_class_still_imports():
+    released = yaml.safe_load((RELEASED / "names.yaml").read_text())
+    modules = {module: import_module(module) for module in released}
+    assert [(m, n) for m in released for n in released[m] if not hasattr(modules[m], n)] == []
+
+
+@pytest.mark.parametrize("name", json.loads((RELEASED / "notebooks.json").read_text()))
+def test_the_released_notebooks_run_unchanged(name, tmp_path, monkeypatch):
+    skip_rendering(monkeypatch)
+    code = json.loads((RELEASED / "notebooks.json").read_text())[name]
+    tags = [frozenset({"parameters"}), *[frozenset()] * (len(code) - 1)]
+    Session(Notebook(Path(name), tuple(code), (), tuple(tags)), out=tmp_path).run()
+    assert list(manifest.read(tmp_path)) == [name]
+
+
+def test_the_page_and_compare_read_a_released_results_folder():
+    folder = ROOT / "results" / "standard"
+    assert "Oracle" in page(folder, manifest.read(folder), {})
+    found = compare_folders(folder, folder)
+    assert found.identical > 1000 and not found.moved

@@ -142,7 +142,7 @@ class DenseJob(Job[Distilled]):
 def dense_job(profile: "Profile", partition: str, seed: int) -> DenseJob:
     """DENSE on one market of the profile's `dense` section."""
     section = profile.dense
-    fields = section.training.model_dump() | {"checkpoints": True}
+    fields: dict[str, Any] = section.training.model_dump() | {"checkpoints": True}
     dataset = section.dataset or profile.dataset
     market = MarketJob(dataset, seed, partition, section.m, section.model, **fields)
     return DenseJob(market, section.recipe)

@@ -95,7 +95,7 @@ class Workspace:
     folder: Path
     device: torch.device = field(default_factory=default_device)
     progress: Callable[[float], None] = lambda done: None  # takes the fraction that is done
-    locate: Callable[[Job[Any]], Path] = field(default_factory=lambda: {}.__getitem__)
+    locate: Callable[[Job[Any]], Path] = dict[Job[Any], Path]().__getitem__
     share: Share = lambda net: net  # train on `share(net)`, to stack with other jobs if asked
     _saved: float = field(default_factory=time.monotonic)
 

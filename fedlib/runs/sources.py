@@ -1,6 +1,7 @@
 """The source code that a class or function can reach, found by following the names that it uses."""
 
 import ast
+import copy
 import hashlib
 import sys
 from collections import defaultdict
@@ -85,7 +86,7 @@ def reach(roots: tuple[Any, ...], unused: frozenset[tuple[type, str]] = frozense
     walk = _Walk(roots, {(kind.__module__, kind.__name__, name) for kind, name in unused})
     for root in roots:
         walk.name(root.__module__, root.__qualname__.partition(".")[0])
-    while ready := [(needs, *rest) for needs, *rest in walk.waiting if needs in walk.attributes]:
+    while ready := [item for item in walk.waiting if item[0] in walk.attributes]:
         walk.waiting = [item for item in walk.waiting if item[0] not in walk.attributes]
         for _, step, module, what in ready:
             step(module, what)
@@ -197,7 +198,8 @@ class _Walk:
                     self.waiting.append((name, self._definition, module, member))
                 else:
                     body.append(member)
-            node = ast.ClassDef(**vars(node) | {"body": body})
+            node = copy.copy(node)
+            node.body = body
         self.code.add(ast.dump(node))
         for part in ast.walk(node):
             match part:

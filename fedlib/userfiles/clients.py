@@ -199,9 +199,9 @@ def personalize(
         table["alone"] = compared.table["accuracy"][compared.table["method"] == alone].to_numpy()
         table["gain"] = table["accuracy"] - table["alone"]
     summary = personal.summarise(test.correct, test.count)
-    measured = (compared.table, compared.curves) if compared else (None, None)
+    scores, curves = (compared.table, compared.curves) if compared else (None, None)
     result = Personalized(
-        table, summary, classes, tuple(notes), name, *measured, recipe, outcome, constants
+        table, summary, classes, tuple(notes), name, scores, curves, recipe, outcome, constants
     )
     if out is not None:
         result.save(out)

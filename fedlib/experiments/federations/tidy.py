@@ -46,7 +46,7 @@ def _runs(results: Results, *settings: str) -> list[tuple[dict[str, Any], Person
     for job in results:
         where = describe(job, *settings) | {"seed": None, "participation": None}
         alike[job.method.label, *where.values()].append(_settings(job) | {"seed": None})
-    differing: dict[str, dict[str, None]] = defaultdict(dict)
+    differing: dict[Any, dict[str, None]] = defaultdict(dict)
     for (method, *_), (first, *others) in alike.items():
         differing[method] |= {
             k: None for other in others for k in first if other.get(k) != first[k]

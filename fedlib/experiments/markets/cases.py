@@ -87,7 +87,7 @@ def market_job(profile: Profile, case: MarketCase, **changes: Any) -> MarketJob:
         other = market_case(profile, setup, case.partition, case.seed)
         return replace(other, K=case.K) == case
 
-    fields = section.training.model_dump() | {"alpha": case.alpha}
+    fields: dict[str, Any] = section.training.model_dump() | {"alpha": case.alpha}
     if serves(section.main):
         fields["probabilities"] = True
     if not serves(section.filtering):
