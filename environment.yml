@@ -7,6 +7,7 @@ dependencies:
   - python>=3.11
   - pip
   - editables  # hatchling needs it for an editable install
+  - charset-normalizer>=3.3
   - click>=8.2
   - distributed>=2024.8
   - filelock>=3.13
@@ -22,6 +23,7 @@ dependencies:
   - nbval>=0.11
   - numba>=0.61
   - numpy>=2.0
+  - packaging>=24
   - pandas>=2.2
   - papermill>=2.6
   - pillow>=10

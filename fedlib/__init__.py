@@ -3,15 +3,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from fedlib import aliases, plugins
 from fedlib.errors import InputError
 
 if TYPE_CHECKING:
-    from fedlib.own import personalize, select
+    from fedlib.userfiles import Team, personalize, select
 
-__all__ = ["InputError", "personalize", "select"]
+__all__ = ["InputError", "Team", "personalize", "select"]
+
+aliases.install()
+plugins.install()
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("fedlib.own"), name)
+    return getattr(import_module("fedlib.userfiles"), name)

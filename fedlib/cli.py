@@ -3,13 +3,14 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from fedlib.errors import InputError, RunFailed, plain_warnings
-from fedlib.own.commands import personalize, select
-from fedlib.runs.tuning import tune
+from fedlib.experiments.tuning import tune
+from fedlib.userfiles.commands import personalize, select
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 scheduler_option = click.option(
@@ -48,11 +49,14 @@ def reproduce(
 ) -> None:
     """Run the notebooks, and write every table and figure."""
     _configure_kernels(scheduler)
+    from fedlib.experiments.rerun import committed_copy, compare_folders
     from fedlib.runs import copies, estimate
     from fedlib.runs import reproduce as reproduction
-    from fedlib.runs.parameters import meant
+    from fedlib.runs.parameters import parse_value
 
-    parameters = {"profile": profile, "dataset": dataset} | {k: meant(k, v) for k, v in changes}
+    parameters = {"profile": profile, "dataset": dataset} | {
+        k: parse_value(k, v) for k, v in changes
+    }
     asked = parameters.pop("out", None) or out
     tasks, default = reproduction.prepare(only.replace(",", " ").split(), parameters)
     if dry_run:
@@ -61,11 +65,28 @@ def reproduce(
         click.echo(summary, err=True)
         return
     folder = Path(asked or default).resolve()
-    reproduction.reproduce(tasks, folder)
-    if keep_outputs:
-        for task in tasks:
-            copies.keep_outputs(task.notebook, folder)
+    with committed_copy(default.name) as committed:  # read first, since the run may replace it
+        reproduction.reproduce(tasks, folder)
+        if keep_outputs:
+            for task in tasks:
+                copies.keep_outputs(task.notebook, folder)
+        if committed:
+            with suppress(InputError):  # they have no numbers in common
+                found = compare_folders(committed, folder, "the committed results")
+                click.echo(f"Against the committed {default.name} results:\n{found}", err=True)
     click.echo(folder / "index.html")
+
+
+@cli.command()
+@click.argument("first", type=FOLDER)
+@click.argument("second", type=FOLDER)
+def compare(first: Path, second: Path) -> None:
+    """Set two results folders side by side. Exits with 1 if a number or a verdict moved."""
+    from fedlib.experiments.rerun import compare_folders
+
+    found = compare_folders(first, second)
+    click.echo(found)
+    sys.exit(1 if found.moved else 0)
 
 
 @cli.command()
@@ -74,15 +95,33 @@ def reproduce(
 @click.option("--out", type=FOLDER, help="[default: results/sweep-<notebook>-<grid>]")
 @scheduler_option
 def sweep(notebook: str, grid: Path, out: Path | None, scheduler: str | None) -> None:
-    """Run NOTEBOOK at every point of a YAML GRID, and gather one CSV."""
+    """Run NOTEBOOK at every point of a YAML GRID, and gather one CSV, and draw it."""
     _configure_kernels(scheduler)
     from fedlib.runs import sweep as sweeping
+    from fedlib.runs.folders import default_out
     from fedlib.runs.notebook import find
-    from fedlib.runs.places import default_out
 
     chosen = find(notebook)
     folder = out or default_out(f"sweep-{chosen.name}-{grid.stem}", {})
-    click.echo(sweeping.sweep(chosen, sweeping.read_grid(grid), folder.resolve()))
+    gathered = sweeping.sweep(chosen, sweeping.read_grid(grid), folder.resolve())
+    _draw(gathered)
+    click.echo(gathered)
+
+
+def _draw(gathered: Path) -> None:
+    import pandas as pd
+
+    from fedlib.experiments.papers import GUIDE
+    from fedlib.files import atomic
+    from fedlib.report import use_style
+    from fedlib.report.sweeps import draw_sweep
+
+    use_style(GUIDE.colours)
+    for id, picture in draw_sweep(pd.read_csv(gathered, low_memory=False)).items():
+        for name, content in picture.files(id).items():
+            with atomic(gathered.parent / name) as scratch:
+                scratch.write_bytes(content)
+        click.echo(f"Drew {gathered.parent / 'figures' / id}.png", err=True)
 
 
 @cli.command()

@@ -46,7 +46,6 @@ def workers() -> int:
 @contextmanager
 def one_thread() -> Iterator[None]:
     """Compute the same way wherever a job runs: threads and cuDNN's choices change rounding."""
-    keep_freed_memory()
     with torch_threads(1), threadpool_limits(1), deterministic():
         yield
 
