@@ -23,16 +23,24 @@ RELEASED = ROOT / "tests" / "released"
 def documented():
     """Each name on the API page, with the object that it stands for."""
     page = (ROOT / "docs" / "api.md").read_text()
-    names = re.findall(r"(fedlib[\w.]*)\.(\w+)\(", page)
+    names = []
     for module, cell in re.findall(r"^\| `(fedlib[\w.]*)` \| (.*?) \|", page, re.MULTILINE):
         names += [(module, name) for name in re.findall(r"`(\w+)`", cell)]
     found = {f"{module}.{name}": getattr(import_module(module), name) for module, name in names}
     return found | {f"run.{n}": getattr(Run, n) for n in re.findall(r"`run\.(\w+)\(", page)}
 
 
+def is_called(item):
+    is_warning = inspect.isclass(item) and issubclass(item, Warning)
+    return inspect.isfunction(item) or (inspect.isclass(item) and not is_warning)
+
+
 def surface():
     """The arguments of each function, the flags of each command, and the notebooks' parameters."""
-    calls = {name: list(inspect.signature(item).parameters) for name, item in documented().items()}
+    calls = {
+        name: list(inspect.signature(item).parameters) if is_called(item) else []
+        for name, item in documented().items()
+    }
     for name, command in cli.commands.items():
         calls[f"fedlib {name}"] = [flag for option in command.params for flag in option.opts]
     calls |= {notebook.name: list(notebook.parameters) for notebook in all_notebooks()}
