@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from fedlib.own import personalize
 
+from fedlib import personalize
 from fedlib.cohort import Network, Pool, default_device, sgd, train
 from fedlib.data import Split
 from fedlib.models import build, label

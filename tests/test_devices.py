@@ -53,6 +53,7 @@ class PretendDevice(TorchFunctionMode):
         assert not (there and name in ("numpy", "__array__")), "NumPy cannot read the device"
 
         named = [leaf for leaf in leaves if isinstance(leaf, torch.device)]
+        named += [torch.device(leaf) for leaf in leaves if isinstance(leaf, str) and leaf == "cpu"]
         moves = bool(named) or name in ("to", "cpu")
         if moves:
             there = is_pretend(named[0]) if named else name == "to" and resident(tensors[-1])
@@ -107,6 +108,9 @@ def on_both(request, tmp_path, monkeypatch):
 
 
 MARKET = MarketJob("digits", 0, "iid-dq", 3, samples=40, epochs=2, batch_size=16, lr=0.01)
+
+
+pytestmark = pytest.mark.filterwarnings("error::fedlib.cohort.network.UnstackedWarning")
 
 
 def test_the_pretend_device_refuses_what_cuda_would():

@@ -7,19 +7,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parameter import UninitializedBuffer
 
 from fedlib.errors import InputError
 
 
 def copied(module: nn.Module) -> nn.Module:
-    """A deep copy, which also works for the computed weights of weight_norm and pruning."""
+    """A deep copy, which also works for computed weights, as in pruning, and for lazy buffers."""
     computed = {
         id(value): value.detach()
         for part in module.modules()
         for value in vars(part).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    return copy.deepcopy(module, computed)
+    lazy = {
+        id(buffer): UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)
+        for buffer in module.buffers()
+        if isinstance(buffer, UninitializedBuffer)
+    }
+    return copy.deepcopy(module, computed | lazy)
 
 
 class Layout:

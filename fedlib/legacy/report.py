@@ -13,7 +13,7 @@ from fedlib.runs.folders import notebook_folder
 
 
 def ledger(claims: Iterable[judge.Claim], tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
-    return judge.ledger(claims, tables, GUIDE)
+    return judge.make_ledger(claims, tables, GUIDE)
 
 
 def page(notebooks: Mapping[str, Any], text: Callable[[str], str]) -> str:

@@ -1,6 +1,6 @@
 """Tables, figures, the ledger of claims and the page, in one style. It knows no paper or job."""
 
-from fedlib.report.claims import Claim, forest, gains, gap, ledger, paired, verdict
+from fedlib.report.claims import Claim, forest, gains, gap, make_ledger, paired, verdict
 from fedlib.report.comparison import compare
 from fedlib.report.figures import Picture
 from fedlib.report.folder import Folder
@@ -26,7 +26,7 @@ __all__ = [
     "gap",
     "index_page",
     "interval",
-    "ledger",
+    "make_ledger",
     "paired",
     "palette",
     "panels",

@@ -118,7 +118,7 @@ def verdict(low: float, high: float, margin: float = 0, below: bool = False) -> 
     return "undecided"
 
 
-def ledger(
+def make_ledger(
     claims: Iterable[Claim], tables: Mapping[str, pd.DataFrame], guide: Guide
 ) -> pd.DataFrame:
     """A row for each claim. One whose table or method was left out of the run is "not run"."""

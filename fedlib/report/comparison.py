@@ -154,7 +154,7 @@ def _cells(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
         seeds = frame.assign(metric=frame.get("metric", "")).groupby(np.array(names), sort=False)
         side = seeds["value"].agg(["mean", "std", "count", "size"]).join(seeds["metric"].first())
         sides.append(side.assign(half=half_width(side["std"], side["count"])))
-    cells = sides[0].join(sides[1], how="inner", lsuffix="_a", rsuffix="_b")
+    cells = sides[0].add_suffix("_a").join(sides[1].add_suffix("_b"), how="inner")
     narrower = cells[["half_a", "half_b"]].min(axis=1)
     return cells.assign(spread=narrower + narrower.groupby(cells["metric_a"]).transform("median"))
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib import import_module
 from numbers import Real
 from typing import Any
 
@@ -61,9 +62,11 @@ class Table:
         rows: Sequence[str] | None,
         columns: str | Sequence[str] | None,
         digits: int = 2,
-        guide: Guide = Guide(),  # noqa: B008 (it is frozen)
+        guide: Guide | None = None,
     ) -> "Table":
         """Pivot a tidy frame. Without `rows`, its `columns` are printed as they are."""
+        # 0.1.0's callers give no guide and expect published values, so an alias supplies one.
+        guide = guide or import_module("fedlib.report").GUIDE
         across = [columns] if isinstance(columns, str) else list(columns or ())
         names = map(str, [*tidy.columns, *tidy.get("metric", pd.Series()).unique()])
         words = {name: guide.words.get(name) or _in_words(name) for name in names}

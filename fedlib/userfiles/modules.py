@@ -1,5 +1,6 @@
 """What has to be found out about a user's module, or worked around in it."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -20,7 +21,10 @@ def usable(module: nn.Module, x: Tensor, rng: np.random.Generator) -> nn.Module:
 
     Lazy layers get their weights here. A module that fails is refused before any training.
     """
-    module = copied(getattr(module, "_orig_mod", module)).to(x.device, x.dtype)  # without compile
+    module = getattr(module, "_orig_mod", module)  # without torch.compile
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        module = nn.Sequential(OrderedDict(module=module.module))  # the same keys, on one device
+    module = copied(module).to(x.device, x.dtype)
     with drawing_from(torch_stream(rng, x.device)):
         _try(module, x[:2], training=False)
         trial = copied(module)  # training mode changes running statistics

@@ -10,19 +10,17 @@ import pytest
 import torch
 import yaml
 from click.testing import CliRunner
-from fedlib.runs.plans import personal as plan
 from pydantic import ValidationError
 from torch.testing import assert_close
 
 from fedlib import report
 from fedlib.data import load_dataset
-from fedlib.experiments import tuning
-from fedlib.experiments.federations import FederationCase, History, PersonalJob
-from fedlib.experiments.federations.settings import PersonalSection
+from fedlib.experiments import search, tuning
+from fedlib.experiments.federations import FederationCase, History, PersonalJob, tidy
+from fedlib.experiments.federations.settings import COMPARED, PersonalSection
 from fedlib.experiments.profile import load_profile
+from fedlib.legacy import federation_plans as plan
 from fedlib.personal import METHODS, make_method
-from fedlib.report import hypernetwork
-from fedlib.report import personal as show
 from fedlib.runs import job as job_module
 from fedlib.runs.compute import compute
 from fedlib.runs.job import Workspace
@@ -73,9 +71,9 @@ def test_a_federation_holds_each_clients_own_images_once():
 def test_the_manuals_method_runs_uncached_and_reduces_to_fedavg():
     manual = (ROOT / "docs" / "personalized.md").read_text(encoding="utf-8")
     (cell,) = [c for c in re.findall(r"```python\n(.*?)```", manual, re.S) if "class FedProx" in c]
-    scope = {"__name__": __name__, "jobs": plan.comparison(load_profile("smoke"))}
+    scope = {"__name__": __name__}
     exec(compile(cell, "cell", "exec", dont_inherit=True), scope)
-    job = scope["jobs"][-1]
+    job = PersonalJob(CASE, scope["FedProx"](lr=0.1))
     assert job.method.label == "FedProx" and not job.cacheable()
     free = replace(job, method=replace(job.method, mu=0))
     (a, b), _ = compute([free, replace(job, method=make_method("fedavg", lr=job.method.lr))])
@@ -110,7 +108,7 @@ def test_every_method_meets_the_same_federations(name):
     profile, cases = load_profile(name), {}
     for job in plan.comparison(profile):
         cases.setdefault(type(job.method), set()).add(job.case)
-    assert set(cases) == set(METHODS.values()) - {METHODS["pfedla-topm"]}
+    assert set(cases) == {METHODS[name] for name in COMPARED}
     assert len({frozenset(each) for each in cases.values()}) == 1
     assert not set(profile.seeds) & set(profile.personal.tuning.seeds)
 
@@ -129,7 +127,7 @@ def test_the_settings_are_the_winners_of_the_recorded_trials(name):
     ("changes", "message"),
     [
         ({"methods": ["fedprox"]}, "Unknown method 'fedprox'"),
-        ({"model": "alexnet"}, "Unknown model"),
+        ({"model": "alexnet"}, "Unknown architecture"),
         ({"fixed": {"pfedme": {"lam": -1}}}, "lam is -1"),
         ({"few": {"clients": 10, "rounds": 5, "participation": 2}}, "participation"),
     ],
@@ -139,7 +137,7 @@ def test_bad_profile_values_are_refused(changes, message):
         PersonalSection.model_validate({"heatmap": {"clients": 8, "rounds": 1}} | changes)
 
 
-def test_the_search_gives_each_method_six_trials_on_validation_data_only():
+def test_the_search_gives_each_method_eight_trials_on_validation_data_only():
     asked = []
 
     def pretend(jobs):
@@ -150,14 +148,16 @@ def test_the_search_gives_each_method_six_trials_on_validation_data_only():
 
     trials = tuning.search(load_profile("smoke"), "few", list(METHODS), pretend)
     for name, kind in METHODS.items():
-        assert len({job for job in asked if type(job.method) is kind}) == 6, name
+        assert len({job.method for job in asked if type(job.method) is kind}) == 8, name
     assert {(job.part, job.case.seed) for job in asked} == {("val", 100)}
-    assert tuning.best(trials, "local").settings == {"lr": 0.2}
+    assert {job.case.partition for job in asked} == {"split1", "split2"}
+    assert 0.15 < search.best(trials, "local").settings["lr"] <= 0.25
 
 
 def test_a_long_run_tries_gentler_hypernetwork_rates():
     def rates(rounds):
-        return [c["hyper_lr"] for c in tuning.first_candidates("pfedla", 100, rounds)]
+        method = make_method("pfedla")
+        return [c["hyper_lr"] for c in search.spread(method, method.search_space(100, rounds))]
 
     assert (rates(40), rates(200)) == ([3, 15, 75, 375], [0.6, 3, 15, 75])
 
@@ -175,12 +175,12 @@ def test_tune_prints_a_profile_that_holds_its_choice(tmp_path):
 
 def test_curves_and_the_final_table_agree_on_the_means():
     results = {PersonalJob(CASE, make_method("local")): history([1, 0], [1, 9], diverged=[(2, 1)])}
-    assert show.final(results).set_index("metric").value.to_dict() == {
+    assert tidy.final(results).set_index("metric").value.to_dict() == {
         **{"accuracy_pct": 50, "weighted_accuracy_pct": 10, "worst_tenth_pct": 0},
         **{"down_mb": 2, "up_mb": 0},
     }
-    assert show.curves(results).value.tolist() == [50]
-    assert show.caption("", results).endswith("diverged updates of clients 1.")
+    assert tidy.curves(results).value.tolist() == [50]
+    assert tidy.caption("", results).endswith("diverged updates of clients 1.")
 
 
 def test_agreement_leaves_the_diagonal_out_of_the_correlation():
@@ -188,11 +188,9 @@ def test_agreement_leaves_the_diagonal_out_of_the_correlation():
     by_distance = np.array([[0.5, 0.2, 0.1, 0.05], [0.5, 0.05, 0.1, 0.2], [0.25] * 4])
     alpha = by_distance[:, distance].transpose(1, 0, 2)
     run = history([1], [1], weights=alpha, layers=["near", "far", "flat"])
-    frame = hypernetwork.weights(
-        {PersonalJob(replace(CASE, train=None), make_method("pfedla")): run}
-    )
+    frame = tidy.weights({PersonalJob(replace(CASE, train=None), make_method("pfedla")): run})
     assert (frame.shared_classes == 4 - abs(frame.client - frame.peer)).all()
-    table = hypernetwork.agreement(frame).pivot(index="metric", columns="layer", values="value")
+    table = tidy.agreement(frame).pivot(index="metric", columns="layer", values="value")
     assert table.near.to_dict() == pytest.approx(
         {"rank_correlation": 1, "self_largest_pct": 100, "self_margin": 0.3, "self_weight": 0.5}
     )

@@ -47,7 +47,7 @@ def test_the_effect_and_interval_by_hand():
 
 def test_a_claim_without_its_table_says_so():
     row = judge([3, 4, 5], table="absent")
-    assert (row.verdict, row.setting, math.isnan(row.effect)) == ("undecided", "not run", True)
+    assert (row.verdict, row.setting, math.isnan(row.effect)) == ("not run", "not run", True)
 
 
 def test_the_published_effect_is_the_same_statistic_on_the_papers_table():

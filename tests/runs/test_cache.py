@@ -6,7 +6,7 @@ from toys import Walk, steps_taken, walked
 from fedlib.errors import InputError
 from fedlib.experiments.markets import MarketJob
 from fedlib.files import cache_root
-from fedlib.runs import keys, store
+from fedlib.runs import keys, sources, store
 from fedlib.runs.cache import Entry
 from fedlib.runs.compute import compute
 from fedlib.runs.job import CHECKPOINT
@@ -85,26 +85,26 @@ def test_the_key_follows_settings_and_the_contents_of_the_data(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("file", "edit", "retrains"),
+    ("file", "old", "new", "retrains"),
     [
-        ("cohort/trainer.py", b"\nedited = 1\n", True),
-        ("oneshot/training.py", b"\nedited = 1\n", True),
-        ("runs/jobs/market.py", b"\nedited = 1\n", True),
-        ("cohort/trainer.py", b"\n# a comment\n", False),
-        ("report/figures.py", b"\nedited = 1\n", False),
-        ("personal/loop.py", b"\nedited = 1\n", False),
+        ("cohort/trainer.py", b"cohort.run(epoch)", b"cohort.run(epoch + 1)", True),
+        ("cohort/trainer.py", b"cohort.run(epoch)", b"cohort.run(epoch)  # a comment", False),
+        ("experiments/markets/job.py", b'"partition")', b'"other")', True),
+        ("personal/loop.py", b"rounds + 1", b"rounds + 2", False),
     ],
 )
-def test_only_the_code_of_its_stage_changes_a_key(monkeypatch, file, edit, retrains):
-    job, path = MarketJob("digits", 0, "homo", 4), keys.PACKAGE / file
-    before = keys.key(job)
-    monkeypatch.setitem(keys._SOURCES, path, keys._SOURCES[path] + edit)
-    monkeypatch.setattr(keys, "_code", keys._code.__wrapped__)
+def test_only_the_code_that_it_reaches_changes_a_key(monkeypatch, file, old, new, retrains):
+    job, path = MarketJob("digits", 0, "homo", 4), sources.PACKAGE / file
+    before, source = keys.key(job), sources._SOURCES[path]
+    assert old in source
+    monkeypatch.setitem(sources._SOURCES, path, source.replace(old, new))
+    monkeypatch.setattr(sources, "reach", sources.reach.__wrapped__)
     assert (keys.key(job) != before) == retrains
 
 
 def test_an_edit_under_a_live_kernel_is_refused_not_served_stale(monkeypatch):
-    compute([Walk()])
-    monkeypatch.setitem(keys._SOURCES, keys.PACKAGE / "cohort/trainer.py", b"as_imported = 1")
+    job, path = MarketJob("digits", 0, "homo", 4), sources.PACKAGE / "cohort/trainer.py"
+    keys.key(job)
+    monkeypatch.setitem(sources._SOURCES, path, sources._SOURCES[path] + b"as_imported = 1")
     with pytest.raises(InputError, match=r"trainer\.py has changed.*Restart"):
-        compute([Walk()])
+        compute([job])

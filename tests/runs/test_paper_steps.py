@@ -6,15 +6,14 @@ import numpy as np
 import pytest
 from fedlib.runs.plans import oneshot, personal
 
-from fedlib.cohort import Network
-from fedlib.data import load_dataset
 from fedlib.experiments.distillation import DenseJob
 from fedlib.experiments.federations import FederationCase, PersonalJob
 from fedlib.experiments.markets import MarketJob
 from fedlib.experiments.profile import load_profile
-from fedlib.models import build
 from fedlib.runs.compute import compute
 from fedlib.seeds import stream
+
+pytestmark = pytest.mark.filterwarnings("error::fedlib.cohort.network.UnstackedWarning")
 
 PAPER = load_profile("paper")
 SECTION = PAPER.oneshot
@@ -45,14 +44,13 @@ def one_step(dataset, model):
     return MarketJob(dataset, 0, "homo", 2, model, layers=layers, **training)
 
 
-@pytest.mark.parametrize(
-    ("model", "is_colour"),
-    sorted({(model, colour(setup.dataset)) for setup in SETUPS for model in setup.model}),
-)
+# DENSE's test makes the market of colour ResNet-50s.
+MARKETS = {model: colour(setup.dataset) for setup in SETUPS for model in setup.model}
+MARKETS["resnet50"] = False
+
+
+@pytest.mark.parametrize(("model", "is_colour"), MARKETS.items())
 def test_each_architecture_makes_a_market(noise, model, is_colour):
-    data = load_dataset(noise[is_colour])
-    net = Network(build(model, data.shape, 10, stream(0)), data.images(np.arange(2)))
-    assert net.stacked, net.why_not_stacked
     (market,), _ = compute([one_step(noise[is_colour], (model,))])
     assert len(market.dedes(1, stream(0)).team) == 1
     assert (len(market), set(market.averages)) == (2, {"FedAvg", "MeanAvg"})

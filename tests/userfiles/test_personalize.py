@@ -76,7 +76,7 @@ def test_without_test_arrays_data_is_held_out_and_shapes_nothing(arrays):
         first = personalize(data, "local", model=module(), rounds=1)
     assert first.table[["n_train", "n_test"]].to_numpy().tolist() == [[14, 6]] * 3
     x = data["x_train"].copy()
-    x[np.concatenate([split.test for split in first._run[1].splits])] = 255
+    x[np.concatenate([split.test for split in first._outcome.federation.splits])] = 255
     with pytest.warns(UserWarning):
         second = personalize(data | {"x_train": x}, "local", model=module(), rounds=1)
     assert first.model("west")[1].weight.equal(second.model("west")[1].weight)

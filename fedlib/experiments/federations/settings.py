@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedlib.data.partitions import ALPHA
-from fedlib.experiments.markets.settings import Partitions
+from fedlib.experiments.markets.settings import Partition, Partitions
 from fedlib.models import label
 from fedlib.personal import make_method
 from fedlib.runs.profile import Section
@@ -56,7 +56,7 @@ class FederationSetup(Section):
 class Tuning(Section):
     """The federations whose validation data `fedlib tune` uses."""
 
-    partitions: Partitions | None = None
+    partitions: tuple[Partition, ...] = ()
     """By default, those that are reported."""
     seeds: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] = (100,)
 
