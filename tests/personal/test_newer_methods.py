@@ -55,6 +55,18 @@ def test_pfedla_with_priors_is_fedavg_with_priors_while_its_weights_are_uniform(
     assert_close(ours, play(make_method("fedavg-la"), federation).state["w"])
 
 
+def test_a_clients_own_weight_is_its_heaviest_peers_and_is_not_learnt(federate):
+    method, now = make_method("pfedla-la"), Round(federate(), 2, np.array([0]))
+    logits = torch.tensor([[[9.0, 3.0, 1.0]]]).log()
+
+    def weights(fresh):
+        return method.normalise(logits, {"fresh": torch.tensor(fresh)}, now)
+
+    assert_close(weights([True] * 3), torch.tensor([[[3.0, 3.0, 1.0]]]) / 7)
+    assert_close(method.learnt(weights([True] * 3), now), torch.tensor([[[0, 0.75, 0.25]]]))
+    assert weights([True, False, False]).tolist() == [[[1, 0, 0]]]
+
+
 @pytest.mark.parametrize("scheme", ["rotated", "permuted"])
 def test_groups_differ_in_their_images_or_labels_alone(scheme):
     data = load_dataset("digits")

@@ -55,7 +55,8 @@ class PFedLA(Method):
         alpha = self.weights(state, now)
         m = mix(alpha, state["theta"], now)
         trained = self.train(m, now)
-        self.ascend(state, now, logit_gradient(alpha, state["theta"], trained - m, now))
+        u = logit_gradient(self.learnt(alpha, now), state["theta"], trained - m, now)
+        self.ascend(state, now, u)
         state["theta"][now.index] = trained
         state["fresh"] = trained.new_zeros(len(now.federation), dtype=torch.bool)
         state["fresh"].index_fill_(0, now.index, True)
@@ -84,6 +85,10 @@ class PFedLA(Method):
         elif self.mixing == "top-m":
             z = z.scatter(-1, _heaviest_first(z, now)[..., self.M :], -torch.inf)
         return z.softmax(dim=-1)
+
+    def learnt(self, alpha: Tensor, now: Round) -> Tensor:
+        """The weights whose logits are trained: all of them."""
+        return alpha
 
     def ascend(self, state: State, now: Round, u: Tensor) -> None:
         """(v_i, ψ_i) += η_h Jᵀu. The sign is plus because Δ already points downhill."""

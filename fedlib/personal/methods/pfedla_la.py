@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fedlib.cohort import sgd
@@ -14,15 +16,27 @@ from fedlib.personal.methods.pfedla_auto import AutoPFedLA
 
 @dataclass(frozen=True, kw_only=True)
 class LogitAdjustedPFedLA(AutoPFedLA):
-    """pFedLA-Auto, with FedAvg-LA's priors.
+    """pFedLA-Auto with two changes. Clients send exactly what they did before.
 
-    The priors deal with label skew, which leaves the weights to find clients whose images or
-    labels mean the same.
+    1. They train and predict with FedAvg-LA's priors. Those deal with label skew, which leaves the
+       weights to find clients whose images or labels mean the same.
+    2. Only the peers' weights are learnt, and a client's own equals its heaviest peer's. Its own
+       model always fits its training data best, so a learnt self-weight would crowd out the peers.
     """
 
     label = "pFedLA-LA (ours)"
 
+    hyper_lr: float = setting(1.0)
     finetune: float = setting(0.1)
+
+    def normalise(self, z: Tensor, state: State, now: Round) -> Tensor:
+        peers = self.learnt(super().normalise(z, state, now), now)
+        heaviest = peers.amax(dim=2, keepdim=True)
+        own = torch.where(heaviest > 0, heaviest, 1)  # it may have no peer to mix
+        return F.normalize(torch.where(_is_own(now), own, peers), p=1, dim=2)
+
+    def learnt(self, alpha: Tensor, now: Round) -> Tensor:
+        return F.normalize(alpha.masked_fill(_is_own(now), 0), p=1, dim=2)
 
     def train(self, m: Tensor, now: Round) -> Tensor:
         prior = priors(now)
@@ -31,3 +45,7 @@ class LogitAdjustedPFedLA(AutoPFedLA):
     def models(self, state: State, now: Round) -> Tensor:
         mixed = PFedLA.models(self, state, now)
         return now.train(mixed + priors(now), sgd(self.finetune * self.lr))
+
+
+def _is_own(now: Round) -> Tensor:
+    return F.one_hot(now.index, len(now.federation)).bool()[:, None]
