@@ -89,7 +89,7 @@ def test_the_key_follows_settings_and_the_contents_of_the_data(tmp_path):
     [
         ("cohort/trainer.py", b"cohort.run(epoch)", b"cohort.run(epoch + 1)", True),
         ("cohort/trainer.py", b"cohort.run(epoch)", b"cohort.run(epoch)  # a comment", False),
-        ("experiments/markets/job.py", b'"partition")', b'"other")', True),
+        ("experiments/markets/job.py", b"stream(self.seed,", b"stream(0,", True),
         ("personal/loop.py", b"rounds + 1", b"rounds + 2", False),
     ],
 )
