@@ -27,7 +27,9 @@ def cli() -> None:
 
 
 @cli.command()
-@click.option("--profile", metavar="NAME|FILE", help="smoke, quick (default), standard or paper.")
+@click.option(
+    "--profile", metavar="NAME|FILE", help="smoke, quick (default), standard, paper-cpu or paper."
+)
 @click.option("--dataset", metavar="NAME|FILE.npz", help="Use this in place of the profile's data.")
 @click.option("--only", default="", metavar="03,09", help="Run just these notebooks.")
 @click.option("--out", type=FOLDER, help="The results folder.  [default: results/<profile>]")

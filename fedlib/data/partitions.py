@@ -10,7 +10,7 @@ from fedlib.data.dataset import Dataset
 from fedlib.errors import InputError, unknown
 
 _ONE_SHOT = ("homo", "iid-dq", "noniid-lds", "noniid-lk")
-_PERSONAL = ("split1", "split2", "overlap")
+_PERSONAL = ("split1", "split2", "overlap", "twins")
 _GROUPED = ("rotated", "permuted")
 SCHEMES = (*_ONE_SHOT, "natural", *_PERSONAL, *_GROUPED)
 
@@ -183,6 +183,8 @@ def _personal(
     elif scheme == "split2":
         dominant = shares.random_classes(m, classes, _k(dataset, k, 2 * scale), rng)
         weights = np.where(dominant, shares.DOMINANCE, 1)
+    elif scheme == "twins":
+        weights = shares.twin_classes(m, classes, _k(dataset, k, 4)).astype(int)
     else:
         weights = shares.neighbouring_classes(m, classes, _k(dataset, k, 4)).astype(int)
     sizes = np.bincount(dataset.y, minlength=classes)

@@ -80,6 +80,11 @@ def neighbouring_classes(m: int, classes: int, k: int) -> np.ndarray:
     return (np.arange(classes) - np.arange(m)[:, None]) % classes < k
 
 
+def twin_classes(m: int, classes: int, k: int) -> np.ndarray:
+    """The same, but client 1 has client 0's classes, and client 2 all but one of them."""
+    return neighbouring_classes(m, classes, k)[[0, 0, 1, *range(3, m)][:m]]
+
+
 def in_proportion(weights: np.ndarray, sizes: np.ndarray, samples: int | None) -> np.ndarray:
     """Whole multiples of each row of `weights`: about `samples`, or all that the classes allow."""
     room = sizes // np.maximum(weights.sum(axis=0), 1)

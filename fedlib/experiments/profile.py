@@ -65,8 +65,10 @@ def _set_methods(section: dict[str, Any], by_method: Any) -> None:
     """Put these settings over the tuned ones, at every scale."""
     if not isinstance(by_method, dict) or not all(isinstance(v, dict) for v in by_method.values()):
         raise InputError(f"settings is {by_method!r}. Write it as {{method: {{name: value}}}}.")
+    setups = list(filter(None, (section["few"], section["many"], section["heatmap"])))
+    names = [name for part in (section, *setups) for name in part["methods"]]
     for method, values in by_method.items():
-        if method not in section["methods"]:
-            raise unknown("method to set", method, section["methods"])
-        for setup in filter(None, (section["few"], section["many"], section["heatmap"])):
+        if method not in names:
+            raise unknown("method to set", method, names)
+        for setup in setups:
             setup["tuned"][method] = setup["tuned"].get(method, {}) | values

@@ -23,8 +23,10 @@ _CHANGEABLE = (
 
 def _partitions(profile: Profile, scale_name: str) -> Sequence[str]:
     section = profile.personal
+    if scale_name == "heatmap":
+        return ["overlap"]
     return (
-        ["overlap"] if scale_name == "heatmap" else section.tuning.partitions or section.partitions
+        section.tuning.partitions or getattr(section, scale_name).partitions or section.partitions
     )
 
 
@@ -52,11 +54,11 @@ def search(
 
 
 def _changed(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
-    """The settings that differ, at any depth."""
+    """The settings that differ, at any depth. An empty list follows the section, so it stays."""
     return {
         name: _changed(before[name], value) if isinstance(value, dict) else value
         for name, value in after.items()
-        if value != before[name]
+        if value != before[name] and before[name] != []
     }
 
 
@@ -147,7 +149,7 @@ def tune(
         chosen["methods"] = list(dict.fromkeys([*section.methods, *methods]))
     rows = []
     for scale in scales:
-        names = list(dict.fromkeys(methods or usual[scale]))
+        names = list(dict.fromkeys(methods or getattr(section, scale).methods or usual[scale]))
         trials = search(resolved, scale, names, lambda jobs: compute(jobs, "tuning")[0], budget)
         chosen.setdefault(scale, {})["tuned"] = {
             name: best(trials, name).settings for name in names

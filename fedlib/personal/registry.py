@@ -14,6 +14,7 @@ from fedlib.personal.methods.fedbn import FedBN
 from fedlib.personal.methods.fedfomo import FedFomo
 from fedlib.personal.methods.fedrep import FedRep
 from fedlib.personal.methods.heurpfedla import HeurpFedLA
+from fedlib.personal.methods.last_uploads import LastUploads
 from fedlib.personal.methods.local import Local
 from fedlib.personal.methods.per_fedavg import HessianFreePerFedAvg, PerFedAvg
 from fedlib.personal.methods.pfedhn import PFedHN
@@ -21,6 +22,7 @@ from fedlib.personal.methods.pfedla import PFedLA
 from fedlib.personal.methods.pfedla_auto import AutoPFedLA
 from fedlib.personal.methods.pfedla_la import LogitAdjustedPFedLA
 from fedlib.personal.methods.pfedme import PFedMe
+from fedlib.personal.methods.pooled import Pooled
 from fedlib.personal.methods.top_m import TopM
 from fedlib.plugins import broken, is_plugin, load_plugin
 
@@ -28,6 +30,7 @@ METHODS: dict[str, type[Method]] = {
     "pfedla": PFedLA,
     "heurpfedla": HeurpFedLA,
     "pfedla-topm": TopM,
+    "pfedla-uploads": LastUploads,
     "pfedla-auto": AutoPFedLA,
     "local": Local,
     "fedavg": FedAvg,
@@ -39,6 +42,7 @@ METHODS: dict[str, type[Method]] = {
     "fedbn": FedBN,
     "fedrep": FedRep,
     "fedfomo": FedFomo,
+    "pooled": Pooled,
     "ditto": Ditto,
     "fedbabu": FedBABU,
     "fedavg-la": LogitAdjustedFedAvg,

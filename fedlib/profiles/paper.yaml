@@ -42,9 +42,12 @@ personal:
   model: cnn
   lr: 0.005
   rates: {cifar10: 0.01, cifar100: 0.01}
+  # Unpublished. Notebook 09 infers Fashion-MNIST's from Local's row; see docs/departures.md.
+  client_images: {emnist-digits: 100, fashion-mnist: 100, cifar10: 300, cifar100: 300}
+  calibration: [35, 70, 140, 280]
   origin: >-
     Settings are the published ones, else the baselines' own defaults, and are not tuned.
-    The hypernetwork rate is unpublished: ours is a guess.
+    The hypernetwork rate and a client's size are unpublished: ours are a guess and an inference.
   fixed:
     per-fedavg: {meta_lr: 0.001}
     per-fedavg-hf: {meta_lr: 0.001}

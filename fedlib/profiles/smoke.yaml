@@ -34,6 +34,7 @@ personal:
   batch_size: 8
   M: [2, 4]
   k: [0, 1]
+  calibration: [2]
   fixed:
     pfedme: {inner_steps: 1}
     pfedhn: {lr: 0.02, inner_steps: 2, width: 8}

@@ -29,6 +29,7 @@ personal:
   origin: Settings were tuned on validation data of FashionMNIST, in shorter runs.
   batch_size: 16
   k: [0, 1, 3, 5]
+  calibration: [35, 70, 140, 280]
   fixed:
     pfedme: {inner_steps: 2}
     pfedhn: {lr: 0.02, inner_steps: 4, width: 32}

@@ -139,9 +139,10 @@ def _judge(claim: Claim, table: pd.DataFrame | None, guide: Guide) -> dict[str, 
     effect, low, high = interval(by_seed)
     if claim.exact:
         low = high = effect
+    enough, near_zero = len(by_seed) >= FEWEST_SEEDS, low > -1 and high < 1
     if by_seed.empty:
         outcome = "not run"
-    elif claim.exact or len(by_seed) >= FEWEST_SEEDS:
+    elif claim.exact or enough:
         outcome = verdict(low, high, claim.margin, claim.below)
     else:
         outcome = "undecided"
@@ -157,6 +158,7 @@ def _judge(claim: Claim, table: pd.DataFrame | None, guide: Guide) -> dict[str, 
         "high": high,
         "published": printed.agg(claim.over) if len(printed) else claim.published,
         "verdict": outcome,
+        "negligible": outcome == "undecided" and claim.unit == "points" and enough and near_zero,
         "seeds": len(by_seed),
         "table": claim.table,
         "setting": setting(effects) or "not run",

@@ -23,5 +23,7 @@ class Guide:
     tables: Mapping[str, Path] = field(default_factory=dict)  # the published ones, as tidy CSV
 
     def published(self, id: str, dtype: type | None = None) -> pd.DataFrame | None:
-        """The table that was published under this id, if there is one."""
-        return pd.read_csv(self.tables[id], dtype=dtype) if id in self.tables else None
+        """The table that was published under this id, if there is one, without any ±."""
+        if id not in self.tables:
+            return None
+        return pd.read_csv(self.tables[id], dtype=dtype).drop(columns="plus_minus", errors="ignore")

@@ -54,6 +54,8 @@ class BaseProfile(Section):
     name: str
     dataset: str
     seeds: tuple[Annotated[int, Field(ge=0)], ...] = Field(min_length=1, max_length=_MOST_SEEDS)
+    notebooks: tuple[str, ...] = ()
+    """Those that `reproduce` runs unless others are asked for. By default, all."""
 
     @field_validator("seeds", mode="before")
     @classmethod
@@ -124,6 +126,8 @@ def changed_settings(
 ) -> dict[str, Any]:
     """Replace every setting of each name, at any depth of the given sections. None is no change."""
     changes = {name: value for name, value in changes.items() if value is not None}
+    own = {name: changes[name] for name in ("dataset", "seeds") if name in changes}
+    changes.pop("seeds", None)  # a section's seeds are for tuning, and must differ from these
     # A list is meant for the settings that take one, if any do: coverage's K, and not a team's.
     lists = {k for name in sections for k, v in getattr(profile, name) if isinstance(v, tuple)}
 
@@ -146,4 +150,4 @@ def changed_settings(
         return node
 
     settings = dict(profile) | {name: plain(getattr(profile, name)) for name in sections}
-    return settings | {name: changes[name] for name in ("dataset", "seeds") if name in changes}
+    return settings | own

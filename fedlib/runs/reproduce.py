@@ -42,14 +42,15 @@ class Task:
 
 def prepare(only: Sequence[str], parameters: Mapping[str, Any]) -> tuple[list[Task], Path]:
     """Check every setting before anything trains. Returns the tasks and their default folder."""
-    notebooks = list(dict.fromkeys(map(find, only))) or all_notebooks()
     parameters = nest({name: value for name, value in parameters.items() if value is not None})
+    profile = read_profile(parameters.get("profile"))
+    names = only or map(str, profile.get("notebooks") or ())
+    notebooks = list(dict.fromkeys(map(find, names))) or all_notebooks()
     valid = dict.fromkeys(name for notebook in notebooks for name in notebook.parameters)
     for name in parameters:
         if name not in valid:
             raise unknown("parameter", name, valid)
 
-    profile = read_profile(parameters.get("profile"))
     try:
         if dataset := parameters.get("dataset", profile.get("dataset")):
             load_dataset(str(dataset))

@@ -1,7 +1,9 @@
 """Jobs, profiles, tuning and the tables."""
 
 import re
+from collections import Counter
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +18,21 @@ from torch.testing import assert_close
 from fedlib import report
 from fedlib.data import load_dataset
 from fedlib.experiments import search, tuning
-from fedlib.experiments.federations import FederationCase, History, PersonalJob, tidy
-from fedlib.experiments.federations.settings import COMPARED, PersonalSection
+from fedlib.experiments.federations import (
+    FederationCase,
+    History,
+    PersonalJob,
+    federation_case,
+    tidy,
+)
+from fedlib.experiments.federations.settings import PersonalSection
 from fedlib.experiments.profile import load_profile
 from fedlib.legacy import federation_plans as plan
 from fedlib.personal import METHODS, make_method
 from fedlib.runs import job as job_module
 from fedlib.runs.compute import compute
 from fedlib.runs.job import Workspace
+from fedlib.runs.notebook import find
 from fedlib.runs.profile import NAMES
 
 ROOT = Path(__file__).parents[2]
@@ -55,6 +64,7 @@ def test_a_killed_job_ends_as_an_unbroken_one(tmp_path, monkeypatch, killed_afte
     for name, value in vars(job.load(tmp_path)).items():
         assert np.array_equal(value, getattr(unbroken, name)), name
     assert_close(unbroken.self_weights[-1], np.einsum("ili->il", unbroken.weights))
+    assert_close(unbroken.first_weights[-1], unbroken.weights[0])
 
 
 def test_a_federation_holds_each_clients_own_images_once():
@@ -85,8 +95,11 @@ def test_paper_holds_the_published_settings():
     jobs, rates = plan.comparison(profile), {"emnist-digits": 0.005, "fashion-mnist": 0.005}
     rates |= {"cifar10": 0.01, "cifar100": 0.01}
     schedules = {(10, 1.0, 600, 10), (100, 0.1, 2500, 20)}
+    sizes = {d: (600, 210, 0.4, 90) if "cifar" in d else (200, 70, 0.4, 30) for d in rates}
     assert {job.case for job in jobs} == {
-        FederationCase(dataset, split, clients, share, "cnn", rounds, epochs, 32, seed)
+        FederationCase(
+            dataset, split, clients, share, "cnn", rounds, epochs, 32, seed, *sizes[dataset]
+        )
         for dataset in rates
         for split in ("split1", "split2")
         for clients, share, rounds, epochs in schedules
@@ -103,12 +116,41 @@ def test_paper_holds_the_published_settings():
     assert {job.case.clients for job in plan.heatmaps(profile)} == {8}
 
 
+def test_paper_cpu_is_a_part_of_paper_with_the_same_client_at_both_scales(tmp_path):
+    def listed(profile):
+        given = {"profile": profile, "dataset": "digits", "parts": ["few", "many"]}
+        return set(find("09").listing(given).jobs)
+
+    part, whole = listed("paper-cpu"), listed("paper")
+    assert {job.case for job in part} < {job.case for job in whole}
+    assert {j.method.label for j in part - whole} == {
+        "Pooled",
+        "pFedLA (top-M)",
+        "pFedLA (uploads)",
+    }
+    assert Counter(job.case.clients for job in part) == {10: 11 * 2 * 3, 100: 5}
+
+    data = str(tmp_path / "data.npz")
+    x = np.zeros((40_000, 4, 4), np.uint8)
+    np.savez(data, x_train=x, y_train=np.arange(len(x)) % 10)
+    profile = load_profile("paper-cpu")
+    for setup, split in product(
+        (profile.personal.few, profile.personal.many), ("split1", "split2")
+    ):
+        case = replace(federation_case(profile, setup, "fashion-mnist", split, 0), dataset=data)
+        assert {(len(s.train), len(s.test)) for s in case.splits()} == {(70, 30)}
+
+
+def test_the_reported_seeds_never_become_the_tuning_seeds():
+    assert find("16").resolve({"seeds": [0, 1]}).personal.tuning.seeds == (100,)
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_every_method_meets_the_same_federations(name):
     profile, cases = load_profile(name), {}
     for job in plan.comparison(profile):
         cases.setdefault(type(job.method), set()).add(job.case)
-    assert set(cases) == {METHODS[name] for name in COMPARED}
+    assert set(cases) == {METHODS[name] for name in profile.personal.methods}
     assert len({frozenset(each) for each in cases.values()}) == 1
     assert not set(profile.seeds) & set(profile.personal.tuning.seeds)
 

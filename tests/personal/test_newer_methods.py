@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from fedlib.data import as_dealt, load_dataset, partition
+from fedlib.data import as_dealt, class_counts, load_dataset, partition
 from fedlib.experiments.search import best, tune_methods
 from fedlib.personal import METHODS, Round, make_method
 from fedlib.personal.methods.fedavg_la import priors
@@ -53,6 +53,18 @@ def test_pfedla_with_priors_is_fedavg_with_priors_while_its_weights_are_uniform(
     federation = federate()
     ours = play(make_method("pfedla-la", hyper_lr=0), federation).state["theta"].mean(0)
     assert_close(ours, play(make_method("fedavg-la"), federation).state["w"])
+
+
+def test_pooling_is_fedavg_when_a_round_is_one_full_batch(federate, play):
+    federation = federate(sizes=(4, 8, 12), batch_size=24)
+    pooled, averaged = (play(make_method(n), federation).state["w"] for n in ("pooled", "fedavg"))
+    assert_close(pooled, averaged)
+
+
+def test_twins_share_four_classes_with_client_0_then_three_then_at_most_one():
+    data = load_dataset("digits")
+    holds = class_counts(data, partition(data, "twins", 8, stream(0), samples=40)) > 0
+    assert (holds & holds[0]).sum(1).tolist() == [4, 4, 3, 1, 0, 0, 0, 1]
 
 
 def test_a_clients_own_weight_is_its_heaviest_peers_and_is_not_learnt(federate):

@@ -39,6 +39,14 @@ def test_verdicts(gains, options, expected):
     assert judge(gains, **options).verdict == expected
 
 
+@pytest.mark.parametrize(
+    ("gains", "negligible"),
+    [([-0.2, 0, 0.2], True), ([-0.5, 0, 0.5], False), ([0.5, 0.51, 0.52], False), ([0, 0], False)],
+)
+def test_only_an_undecided_claim_within_a_point_of_zero_is_negligible(gains, negligible):
+    assert judge(gains).negligible == negligible
+
+
 def test_the_effect_and_interval_by_hand():
     row = judge([3, 4, 5])
     assert [row.effect, row.low, row.high] == pytest.approx([4, 1.51586, 6.48414], abs=1e-5)

@@ -15,7 +15,12 @@ def federation_case(
 ) -> FederationCase:
     """One federation of the setup's size and schedule, with the profile's model."""
     section = profile.personal
-    fields = setup.model_dump(exclude={"evaluations", "tuned"})
+    fields = setup.model_dump(
+        exclude={"evaluations", "tuned", "methods", "partitions", "most_seeds"}
+    )
+    if setup.samples is None and (images := section.client_images.get(dataset)):
+        train = round(0.7 * images)
+        fields |= {"samples": 2 * images, "train": setup.train or train, "test": images - train}
     fields |= {"model": section.model, "batch_size": section.batch_size}
     return FederationCase(dataset=dataset, partition=partition, seed=seed, **fields)
 

@@ -45,13 +45,18 @@ class FederationCase:
     """A cap on each client's training images, so that cheap runs can have large test sets."""
     alpha: float = ALPHA
     """The Dirichlet partitions' concentration."""
+    test: int | None = None
+    """A cap on each client's test images."""
 
     def splits(self) -> list[Split]:
         """Each client's indices into the dataset."""
         dataset, rng = load_dataset(self.dataset), stream(self.seed, "partition")
         options: dict[str, Any] = {"samples": self.samples, "alpha": self.alpha}
         splits = partition(dataset, self.partition, self.clients, rng, **options)
-        return [replace(s, train=rng.permutation(s.train)[: self.train]) for s in splits]
+        splits = [replace(s, train=rng.permutation(s.train)[: self.train]) for s in splits]
+        if self.test:
+            splits = [replace(s, test=rng.permutation(s.test)[: self.test]) for s in splits]
+        return splits
 
     def class_counts(self) -> np.ndarray:
         """Training images by client and class."""
@@ -90,6 +95,7 @@ class History:
         self_weights: For the pFedLA family, α^l_i by evaluation, client and layer.
         weights: For the pFedLA family, the last α by client, layer and peer.
         stored_correct: For the pFedLA family, the last right answers of the stored θ_i.
+        first_weights: For the pFedLA family, client 0's α by evaluation, layer and peer.
     """
 
     rounds: np.ndarray
@@ -103,6 +109,7 @@ class History:
     self_weights: np.ndarray | None = None
     weights: np.ndarray | None = None
     stored_correct: np.ndarray | None = None
+    first_weights: np.ndarray | None = None
 
 
 @runtime_checkable
@@ -148,7 +155,7 @@ class PersonalJob(Job[History]):
         start = progress = (
             Progress(**saved["at"]) if saved else Progress(0, method.init(federation))
         )
-        log: dict[str, Any] = saved["log"] if saved else {"correct": [], "self_weights": []}
+        log = saved["log"] if saved else {"correct": [], "self_weights": [], "first_weights": []}
         evaluated = self._evaluated()
 
         for progress in run_rounds(method, federation, self.case.rounds, start):
@@ -157,6 +164,7 @@ class PersonalJob(Job[History]):
                 if isinstance(method, _LearnsWeights):
                     alpha = method.weights(progress.state, everyone).cpu().numpy()
                     log["self_weights"].append(alpha[everyone.clients, :, everyone.clients])
+                    log["first_weights"].append(alpha[0].copy())
             work.progress(progress.round / self.case.rounds)
             work.checkpoint({"at": vars(progress), "log": log})
 
@@ -174,6 +182,7 @@ class PersonalJob(Job[History]):
             stored = score(method, federation, progress, self.part, method.stored)
             history["stored_correct"] = stored.correct
             history["self_weights"] = np.stack(log["self_weights"])
+            history["first_weights"] = np.stack(log["first_weights"])
             history["weights"] = method.weights(progress.state, everyone).cpu().numpy()
         work.save("history", history)
 

@@ -27,6 +27,7 @@ def _valid(by_method: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
     return by_method
 
 
+MethodName = Annotated[str, AfterValidator(_known_method)]
 ByMethod = Annotated[dict[str, dict[str, Any]], AfterValidator(_valid)]
 COMPARED = (
     *("pfedla", "heurpfedla", "pfedla-auto", "local", "fedavg", "fedavg-ft", "per-fedavg"),
@@ -51,6 +52,11 @@ class FederationSetup(Section):
     """Points on a curve."""
     tuned: ByMethod = Field(default_factory=dict)
     """What `fedlib tune` chose at this scale."""
+    methods: tuple[MethodName, ...] = ()
+    """These and `partitions` replace the section's, at a scale that is too dear for them all."""
+    partitions: tuple[Partition, ...] = ()
+    most_seeds: PositiveInt | None = None
+    """Run only so many of the profile's seeds."""
 
 
 class Tuning(Section):
@@ -69,12 +75,13 @@ class PersonalSection(Section):
     model: Annotated[str, AfterValidator(_known_model)] = "lenet"
     batch_size: Annotated[int, Field(ge=2)] = 32
     partitions: Partitions = ("split1", "split2")
-    methods: Annotated[
-        tuple[Annotated[str, AfterValidator(_known_method)], ...], Field(min_length=1)
-    ] = COMPARED
+    methods: Annotated[tuple[MethodName, ...], Field(min_length=1)] = COMPARED
     lr: PositiveFloat = 0.1
     rates: dict[str, PositiveFloat] = Field(default_factory=dict)
     """By dataset, where it differs from `lr`."""
+    client_images: dict[str, Annotated[int, Field(ge=10)]] = Field(default_factory=dict)
+    """By dataset, a client's images at any scale that sets no `samples`, split 70/30 as published.
+    Its validation images come on top."""
     fixed: ByMethod = Field(default_factory=dict)
     origin: str = "Settings are not tuned."
     """Where the methods' settings come from. Captions repeat it."""
@@ -85,6 +92,8 @@ class PersonalSection(Section):
     heatmap: FederationSetup
     heatmap_rate: PositiveFloat | None = None
     """Figure 6's η_h, in place of a tuned one that would leave only a diagonal to look at."""
+    calibration: tuple[Annotated[int, Field(ge=2)], ...] = ()
+    """The training images a client at which Local is set beside its published accuracy."""
     M: tuple[PositiveInt, ...] = (4, 5, 7, 9)
     k: tuple[NonNegativeInt, ...] = (0, 1, 2, 3, 4, 5)
     tuning: Tuning = Tuning()

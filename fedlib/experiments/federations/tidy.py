@@ -153,6 +153,25 @@ def self_weights(results: Results) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
+def target_weights(results: Results) -> pd.DataFrame:
+    """Client 0's α by round, layer and peer, beside how many classes the two share."""
+    frames = []
+    for run, job, history in _runs(results):
+        assert history.first_weights is not None
+        holds = (job.case.class_counts() > 0).astype(int)
+        evaluation, layer, peer = np.indices(history.first_weights.shape).reshape(3, -1)
+        columns = {
+            "round": history.rounds[evaluation],
+            "layer": np.array(history.layers)[layer],
+            "peer": peer,
+            "shared_classes": (holds @ holds[0])[peer],
+            "metric": "weight",
+            "value": history.first_weights.ravel().astype(float).round(8),
+        }
+        frames.append(pd.DataFrame(run | columns))
+    return pd.concat(frames, ignore_index=True)
+
+
 def agreement(frame: pd.DataFrame) -> pd.DataFrame:
     """For each run and layer of the frame that `weights` gives, how it bears on the paper's claims.
 

@@ -38,6 +38,14 @@ titles:
   dense_images: "DENSE: what the generator draws"
   dedes_privacy: "Privacy: two attacks and four defences"
   dedes_watermark: "Privacy: does a watermark survive?"
+  pfedla_main_table1: "pFedLA's main Table 1: accuracy under split 1"
+  pfedla_main_table2: "pFedLA's main Table 2: accuracy under split 2"
+  pfedla_main_gaps: "pFedLA: how far each cell is from the paper's"
+  pfedla_main_order: "pFedLA: does the methods' order agree with the paper's?"
+  pfedla_main_table3: "pFedLA's main Table 3: keeping k layers"
+  pfedla_main_figure5: "pFedLA's main Figure 5: one client's weights on its peers"
+  pfedla_main_figure7: "pFedLA's main Figure 7: its weight on itself, by layer"
+  pfedla_client_size: "pFedLA: how much data did a client have?"
   pfedla_final: "pFedLA: every method at the last round"
   pfedla_gains: "pFedLA: paired gains over the other methods"
   pfedla_table1: "pFedLA Table 1: mixing only the heaviest M clients"
@@ -63,6 +71,8 @@ words:
   after_training_pct: After local training (%)
   down_mb: Sent down (MB)
   up_mb: Sent up (MB)
+  traffic_mib: Sent both ways (MiB)
+  traffic_pct: Of k = 0's traffic (%)
   upload_kB: Upload (kB)
   hyper_lr: Hypernetwork rate
   kappa: Cohen's kappa
@@ -81,7 +91,7 @@ best:
   rank_of_1024: min
   total_seconds_100000_samples: min
 
-bounds: [Oracle, Best]
+bounds: [Oracle, Best, Pooled]
 
 timings: [dedes_table2, dedes_table3, dedes_table4, dedes_break_even, dedes_timing]
 
@@ -102,6 +112,8 @@ colours:
   FedAvg: "#777777"
   pFedLA: "#D55E00"
   pFedLA (top-M): "#AA4499"
+  pFedLA (uploads): "#CC6677"
+  Pooled: "#BBBBBB"
   HeurpFedLA: "#E69F00"
   pFedLA-Auto (ours): "#882255"
   Local: "#000000"
@@ -127,6 +139,7 @@ glossary:
     holds: The whole interval is on the claim's side of the margin.
     contradicted: The whole interval is on the other side.
     undecided: The interval spans the margin, or there are fewer than three seeds.
+    negligible: The claim is undecided, but its whole interval lies within one point of zero.
     not run: This folder has no data for the claim.
     †: A statement that the paper does not make.
     n/a: Does not apply, such as averaging the weights of different architectures.
@@ -140,6 +153,7 @@ glossary:
     rotated, permuted: Four groups of clients, each with its own turn of the images, or its own shift of the labels.
     α: The Dirichlet concentration, 0.4 unless it is given. Lower means more skew.
     overlap: Client i holds classes i to i + 3.
+    twins: The same, but client 1 has client 0's classes, and client 2 three of them.
   Picking a team:
     market: The models that m clients each trained alone and uploaded once.
     m, K: The number of models in a market, and the number in the team that votes.
@@ -165,6 +179,8 @@ glossary:
     HeurpFedLA: pFedLA, where a client keeps its k most personal layers.
     M: The number of clients that top-M aggregation mixes.
     pFedLA-Auto: Our variant, with no rate to tune, and fine-tuned.
+    pFedLA (top-M), (uploads): Two other readings of who is mixed, namely the M heaviest clients, or those of the last round.
+    Pooled: One model trained on the clients' data together, as a yardstick.
     Local: Each client trains alone.
     FedAvg-FT: The averaged model, after local fine-tuning.
     Per-FedAvg: A meta-learnt model after one local step; first-order, or Hessian-free (HF).

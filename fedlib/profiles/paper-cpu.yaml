@@ -1,0 +1,15 @@
+# The part of pFedLA's published settings that 2 cores can finish, with none of them shrunk.
+extends: paper
+notebooks: [09_pfedla, 10_heatmaps, 15_claims]
+
+personal:
+  dataset: [fashion-mnist]
+  # The grey CNN has no BatchNorm, so FedBN is FedAvg.
+  methods: [pfedla, heurpfedla, local, fedavg, fedavg-ft, per-fedavg, pfedme, pfedhn, fedrep, fedfomo,
+            pooled]
+  M: []
+  k: [0, 1, 2]
+  many:
+    methods: [pfedla, pfedla-topm, pfedla-uploads, local, fedavg]
+    partitions: [split1]
+    most_seeds: 1
