@@ -52,7 +52,8 @@ def reproduce(
     """Run the notebooks, and write every table and figure."""
     _configure_kernels(scheduler)
     from fedlib.experiments.rerun import committed_copy, compare_folders
-    from fedlib.runs import copies, estimate
+    from fedlib.report import Folder
+    from fedlib.runs import copies, estimate, manifest
     from fedlib.runs import reproduce as reproduction
     from fedlib.runs.parameters import parse_value
 
@@ -72,6 +73,8 @@ def reproduce(
         if keep_outputs:
             for task in tasks:
                 copies.keep_outputs(task.notebook, folder)
+        for warning in Folder(folder, manifest.read(folder)).stale():
+            click.echo(warning, err=True)
         if committed:
             with suppress(InputError):  # they have no numbers in common
                 found = compare_folders(committed, folder, "the committed results")

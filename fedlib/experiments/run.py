@@ -212,8 +212,9 @@ class Run:
         )
         if self._committed:
             print(f"The committed {self._committed.name} results are unchanged.")
-        for warning in Folder(self.out, manifest.read(self.out)).stale():
-            print(warning, file=sys.stderr)
+        if not kernel.is_ours():  # `reproduce` says so once, at its end
+            for warning in Folder(self.out, manifest.read(self.out)).stale():
+                print(warning, file=sys.stderr)
 
 
 def page(out: Path, records: Mapping[str, Any], files: Mapping[str, bytes]) -> str:
