@@ -87,9 +87,12 @@ def personalize(file: Path, pairs: Sequence[tuple[str, str]], **given: Any) -> N
     click.echo(csv_text(result.table), nl=False)
     if result.comparison is not None:
         helped, clients = (result.table["gain"] > 0).sum(), len(result.table)
+        outcome = f"On test data it beat training alone for {helped} of {clients} clients"
+        if result.method == "Local":
+            outcome = "Joining did not help there, so each client's model is its own"
         click.echo(
-            f"{result.method} was best on validation data. On test data it beat training alone "
-            f"for {helped} of {clients} clients: see comparison.csv and curves.png.",
+            f"{result.method} was best on validation data. {outcome}: see comparison.csv and "
+            "curves.png.",
             err=True,
         )
     summary = "Accuracy: mean {mean:.4f}, weighted {weighted:.4f}, worst tenth {worst_tenth:.4f}."

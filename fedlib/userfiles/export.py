@@ -37,6 +37,8 @@ CLASSES = ABOUT["classes"]  # the label that each output stands for
 
 def load(client, model=None):
     """One client's model, ready to predict. `model` is an empty module to load it into."""
+    if str(client) not in ABOUT["files"]:
+        raise KeyError(f"There is no client {{client!r}}. clients.csv lists them.")
     if model is None:
         {empty}
     model.load_state_dict(load_file(HERE / "models" / ABOUT["files"][str(client)]))
