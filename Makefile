@@ -20,7 +20,8 @@ reproduce: setup
 	$(BIN)/fedlib reproduce $(ARGS)
 
 test: lint
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --nbval-lax --nbval-current-env notebooks tests
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder \
+		--nbval-lax --nbval-current-env notebooks tests
 
 lint: setup
 	$(BIN)/ruff check

@@ -22,6 +22,12 @@ def pytest_configure(config):
         )
 
 
+def pytest_collection_modifyitems(items):
+    """Start the slowest files first, so that no worker is left with one at the end."""
+    slow = {"test_notebooks", "test_faults", "test_plugins", "test_promises", "test_paper_steps"}
+    items.sort(key=lambda item: item.path.stem not in slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):
         import torch

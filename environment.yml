@@ -30,7 +30,7 @@ dependencies:
   - psutil>=6.0
   - pyarrow>=17
   - pydantic>=2.8
-  - pytest-xdist>=3.6
+  - pytest-xdist>=3.8
   - pytest>=8.2
   - pytorch>=2.10
   - pyyaml>=6.0

@@ -176,3 +176,5 @@ def test_any_federation_with_a_plug_in_and_its_setting(tmp_path):
         ["noniid-lds (α = 0.1)", 4, "Blend", "Local", 0],  # with no pull it is Local
         ["rotated", 4, "Blend", "Local", 0],
     ]
+    Session(find("15"), out=tmp_path).run()  # no claim is about these, and none may stumble
+    assert set(pd.read_csv(tmp_path / "tables" / "claims.csv").verdict) == {"not run"}

@@ -21,7 +21,7 @@ def copied(module: nn.Module) -> nn.Module:
         if isinstance(value, Tensor) and not value.is_leaf
     }
     lazy = {
-        id(buffer): UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)
+        id(buffer): UninitializedBuffer()
         for buffer in module.buffers()
         if isinstance(buffer, UninitializedBuffer)
     }

@@ -35,7 +35,7 @@ def dry_run(tasks: Sequence[Task]) -> tuple[str, str]:
     minutes = max(jobs["seconds"].sum() / workers, max(jobs["seconds"], default=0)) / 60
     duration = f"{minutes:,.1f} minutes" if minutes < 120 else f"{minutes / 60:,.1f} hours"
     return csv_text(jobs), (
-        f"{len(jobs)} jobs, {jobs['cached'].sum()} of them cached. Training the rest needs about "
+        f"{len(jobs)} job(s), {jobs['cached'].sum()} of them cached. Training the rest needs about "
         f"{duration} on {workers} worker(s) and {jobs['megabytes'].sum():,.0f} MB of disk. "
         f"The largest job holds about {max(jobs['memory_mb'], default=0):,} MB in memory. "
         "Analysis and drawing come on top."
