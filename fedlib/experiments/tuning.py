@@ -55,11 +55,12 @@ def search(
 
 def _changed(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
     """The settings that differ, at any depth. An empty list follows the section, so it stays."""
-    return {
+    changed = {
         name: _changed(before[name], value) if isinstance(value, dict) else value
         for name, value in after.items()
         if value != before[name] and before[name] != []
     }
+    return {name: value for name, value in changed.items() if value != {}}
 
 
 @click.command()
