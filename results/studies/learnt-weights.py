@@ -1,4 +1,4 @@
-"""When do learnt layer weights pay? About 45 minutes on 2 cores.
+"""When do learnt layer weights pay? About an hour on 2 cores.
 
     python results/studies/learnt-weights.py FEMNIST.npz
 
