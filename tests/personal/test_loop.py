@@ -50,7 +50,8 @@ def test_a_diverged_client_is_named_and_spoils_nobody(federate, play, name):
     federation, method = federate(norm=True), small(name)
     federation.pool.x[federation.splits[1].train] = torch.inf
     progress = play(method, federation, 2)
-    assert progress.diverged == ((1, 1), (2, 1))
+    blamed = range(len(federation)) if name == "pooled" else [1]
+    assert progress.diverged == tuple((number, i) for number in (1, 2) for i in blamed)
     assert final_models(method, federation, progress).isfinite().all()
 
 

@@ -1,6 +1,7 @@
 """A job and notebooks that are small enough to kill, damage and distribute in a test."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -90,7 +91,13 @@ def launch(*arguments, module="fedlib.cli", **environment):
     env = os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | environment
     command = [sys.executable, "-m", module, *map(str, arguments)]
     return subprocess.Popen(
-        command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        command,
+        env=env,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        # A test run in a shell's background would pass on its deafness to Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 

@@ -1,6 +1,6 @@
 """A yardstick, and no federated method: one model that is trained on the clients' pooled data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +18,11 @@ class Pooled(FedAvg):
 
     def apply(self, state: State, now: Round) -> Traffic:
         pooled = np.concatenate([now.federation.splits[i].train for i in now.clients])
-        first, step = next(now.one_by_one()), sgd(self.lr, self.momentum)
+        first, step = (
+            replace(now, clients=now.clients[:1], diverged=set()),
+            sgd(self.lr, self.momentum),
+        )
         state["w"] = first.train(first.broadcast(state["w"]), step, shards=[pooled])[0]
+        if first.diverged:  # pooled data cannot tell whose fault it was
+            now.diverged.update(now.clients.tolist())
         return Traffic(0, 0)
