@@ -149,6 +149,32 @@ def _outline(source: bytes, package: str) -> _Outline:
     return outline
 
 
+# Jobs share most of their code, so each definition is read once, however many walks reach it.
+_dump = cache(ast.dump)
+
+
+@cache
+def _with_body(kind: ast.ClassDef, body: tuple[ast.stmt, ...]) -> ast.ClassDef:
+    kind = copy.copy(kind)
+    kind.body = list(body)
+    return kind
+
+
+@cache
+def _mentions(node: ast.AST) -> tuple[set[str], set[str]]:
+    """The names and the attributes that a definition uses."""
+    names, attributes = set(), set()
+    for part in ast.walk(node):
+        match part:
+            case ast.Name(id=name):
+                names.add(name)
+            case ast.Attribute(value=ast.Name(id="self"), attr=name):
+                attributes |= {name, f"self.{name}"}
+            case ast.Attribute(attr=name) | ast.Constant(value=str(name)):  # for `getattr`
+                attributes.add(name)
+    return names, attributes
+
+
 class _Walk:
     """Follows names from definition to definition, and gathers their code."""
 
@@ -160,15 +186,17 @@ class _Walk:
         self.attributes: set[str] = set()
         self.waiting: list[tuple[str, Any, str, Any]] = []  # an attribute, and the step it unlocks
         self._seen: set[tuple[str, str | None]] = set()
+        self._file = cache(self._find_file)  # for this walk only, since files come and go
 
     def name(self, module: str, name: str | None) -> None:
         """Reach a module's name, or with None, whichever of its names are seen as attributes."""
         if (module, name) in self._seen:
             return
         self._seen.add((module, name))
-        if name and name.isidentifier():
+        path = self._file(module)
+        if name and name.isidentifier() and (not path or path.name == "__init__.py"):
             self.name(f"{module}.{name}", None)  # it may be a submodule
-        if not (path := self._file(module)):
+        if not path:
             return
         package = module if path.name == "__init__.py" else module.rpartition(".")[0]
         definitions, imports, statements = _outline(read_source(path, module), package)
@@ -182,7 +210,7 @@ class _Walk:
         for source, _ in imports.get("*", []):
             self.name(source, name)
         if name in definitions:
-            self.code.update(map(ast.dump, statements))
+            self.code.update(map(_dump, statements))
         for node in definitions.get(name, []):
             self._definition(module, node)
         self.name(module, "")
@@ -198,19 +226,14 @@ class _Walk:
                     self.waiting.append((name, self._definition, module, member))
                 else:
                     body.append(member)
-            node = copy.copy(node)
-            node.body = body
-        self.code.add(ast.dump(node))
-        for part in ast.walk(node):
-            match part:
-                case ast.Name(id=name):
-                    self.name(module, name)
-                case ast.Attribute(value=ast.Name(id="self"), attr=name):
-                    self.attributes |= {name, f"self.{name}"}
-                case ast.Attribute(attr=name) | ast.Constant(value=str(name)):  # for `getattr`
-                    self.attributes.add(name)
+            node = _with_body(node, tuple(body))
+        self.code.add(_dump(node))
+        names, attributes = _mentions(node)
+        self.attributes |= attributes
+        for name in names:
+            self.name(module, name)
 
-    def _file(self, module: str) -> Path | None:
+    def _find_file(self, module: str) -> Path | None:
         top, *rest = module.split(".")
         origin = _origin(top)
         installed = origin and (
