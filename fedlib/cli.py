@@ -52,8 +52,8 @@ def reproduce(
     """Run the notebooks, and write every table and figure."""
     _configure_kernels(scheduler)
     from fedlib.experiments.rerun import committed_copy, compare_folders
-    from fedlib.report import Folder
-    from fedlib.runs import copies, estimate, manifest
+    from fedlib.experiments.run import warn_if_stale
+    from fedlib.runs import copies, estimate
     from fedlib.runs import reproduce as reproduction
     from fedlib.runs.parameters import parse_value
 
@@ -73,8 +73,7 @@ def reproduce(
         if keep_outputs:
             for task in tasks:
                 copies.keep_outputs(task.notebook, folder)
-        for warning in Folder(folder, manifest.read(folder)).stale():
-            click.echo(warning, err=True)
+        warn_if_stale(folder)
         if committed:
             with suppress(InputError):  # they have no numbers in common
                 found = compare_folders(committed, folder, "the committed results")

@@ -58,7 +58,11 @@ def override(profile: Profile, sections: Sequence[str], changes: Mapping[str, An
     given = ", ".join(f"{name} = {value!r}" for name, value in changes.items() if value is not None)
     changed = Profile.checked(settings, f"Profile {profile.name} with {given}", "overriding")
     used = [name for name in SETUPS if "oneshot" in sections or f"oneshot.{name}" in sections]
-    return changed.model_copy(update={"oneshot": changed.oneshot.with_team_size(K, used)})
+    # Only notebooks that name a setup study the markets; the others borrow a few settings.
+    of_markets = any(name.startswith("oneshot.") for name in sections)
+    seeds = changed.seeds_of(changed.oneshot) if of_markets else changed.seeds
+    oneshot = changed.oneshot.with_team_size(K, used)
+    return changed.model_copy(update={"oneshot": oneshot, "seeds": seeds})
 
 
 def _set_methods(section: dict[str, Any], by_method: Any) -> None:
@@ -67,6 +71,7 @@ def _set_methods(section: dict[str, Any], by_method: Any) -> None:
         raise InputError(f"settings is {by_method!r}. Write it as {{method: {{name: value}}}}.")
     setups = list(filter(None, (section["few"], section["many"], section["heatmap"])))
     names = [name for part in (section, *setups) for name in part["methods"]]
+    names += section["readings"]
     for method, values in by_method.items():
         if method not in names:
             raise unknown("method to set", method, names)

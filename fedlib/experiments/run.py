@@ -18,7 +18,7 @@ from fedlib.experiments.papers import GUIDE
 from fedlib.experiments.profile import Profile, load_profile, override, section_names
 from fedlib.files import csv_text, safe_name
 from fedlib.report import Folder, Picture, Table
-from fedlib.runs import kernel, listing, manifest
+from fedlib.runs import kernel, listing, manifest, workers
 from fedlib.runs.compute import cache_entries, train_missing
 from fedlib.runs.folders import checkout, default_out, is_committed, notebook_folder
 from fedlib.runs.job import Job, map_jobs
@@ -51,6 +51,7 @@ def start(notebook: str, sections: Sequence[str] = (), **parameters: Any) -> "Ru
         manifest.read(folder)  # a folder that cannot take the results should fail before training
     if kernel.is_ours():
         keep_freed_memory()
+        workers.LOCAL.keep = True
     report.use_style(GUIDE.colours)
     plain_warnings()
     return Run(notebook, sections, profile, changes, folder, committed)
@@ -182,6 +183,7 @@ class Run:
 
     def finish(self) -> None:
         """Write the outputs, the manifest and the index page, and say where they went."""
+        workers.LOCAL.stop()
         datasets = [load_dataset(name) for name in sorted(self._datasets or [self.profile.dataset])]
         settings = self.profile.model_dump(
             mode="json", include={"dataset", *section_names(self._sections)}
@@ -213,8 +215,13 @@ class Run:
         if self._committed:
             print(f"The committed {self._committed.name} results are unchanged.")
         if not kernel.is_ours():  # `reproduce` says so once, at its end
-            for warning in Folder(self.out, manifest.read(self.out)).stale():
-                print(warning, file=sys.stderr)
+            warn_if_stale(self.out)
+
+
+def warn_if_stale(out: Path) -> None:
+    """Name the outputs in a results folder that were made from tables that have since changed."""
+    for warning in Folder(out, manifest.read(out)).stale():
+        print(warning, file=sys.stderr)
 
 
 def page(out: Path, records: Mapping[str, Any], files: Mapping[str, bytes]) -> str:

@@ -25,9 +25,15 @@ def _partitions(profile: Profile, scale_name: str) -> Sequence[str]:
     section = profile.personal
     if scale_name == "heatmap":
         return ["overlap"]
-    return (
-        section.tuning.partitions or getattr(section, scale_name).partitions or section.partitions
-    )
+    return section.tuning.partitions or section.partitions_at(getattr(section, scale_name))
+
+
+def _usual_methods(profile: Profile, scale_name: str) -> list[str]:
+    section = profile.personal
+    if scale_name == "heatmap":
+        return ["pfedla"]
+    swept = ["pfedla-topm"] if scale_name == "many" and section.M else []
+    return [*section.methods_at(getattr(section, scale_name)), *swept]
 
 
 def search(
@@ -112,6 +118,7 @@ def tune(
     from fedlib.experiments.search import best
     from fedlib.files import csv_text, write_text
     from fedlib.personal import make_method
+    from fedlib.runs import workers
     from fedlib.runs.compute import compute
     from fedlib.runs.parameters import parse_value
     from fedlib.runs.profile import NAMES
@@ -126,11 +133,6 @@ def tune(
         make_method(name)
     if missing := [name for name in scales if getattr(section, name) is None]:
         raise InputError(f"The profile has no {missing[0]!r} scale. Add it, or leave --scale out.")
-    usual = {
-        "few": section.methods,
-        "many": section.methods + ("pfedla-topm",) * bool(section.M),
-        "heatmap": ("pfedla",),
-    }
     source, *others = section.dataset or [resolved.dataset]
     if others:
         raise InputError("The profile has several datasets. Tune one at a time, with --dataset.")
@@ -146,12 +148,13 @@ def tune(
         )
 
     chosen = _changed(*(each.personal.model_dump(mode="json") for each in (plain, resolved)))
-    if set(methods) - {*section.methods, "pfedla-topm"}:
+    if set(methods) - {*section.methods, *section.readings, "pfedla-topm"}:
         chosen["methods"] = list(dict.fromkeys([*section.methods, *methods]))
     rows = []
     for scale in scales:
-        names = list(dict.fromkeys(methods or getattr(section, scale).methods or usual[scale]))
-        trials = search(resolved, scale, names, lambda jobs: compute(jobs, "tuning")[0], budget)
+        names = list(dict.fromkeys(methods or _usual_methods(resolved, scale)))
+        with workers.LOCAL.kept():
+            trials = search(resolved, scale, names, lambda jobs: compute(jobs, "tuning")[0], budget)
         chosen.setdefault(scale, {})["tuned"] = {
             name: best(trials, name).settings for name in names
         }

@@ -23,7 +23,7 @@ def cases(
         federation_case(profile, scale, dataset, partition, seed)
         for dataset in profile.personal.dataset or [profile.dataset]
         for partition in partitions
-        for seed in profile.seeds
+        for seed in profile.seeds_of(scale)
     ]
 
 
@@ -52,9 +52,9 @@ def comparison(profile: Profile) -> list[PersonalJob]:
     section = profile.personal
     return [
         job
-        for scale in (section.few, section.many)
-        for name in dict.fromkeys(section.methods)
-        for job in jobs(profile, scale, section.partitions, name)
+        for scale in filter(None, (section.few, section.many))
+        for name in section.methods_at(scale)
+        for job in jobs(profile, scale, section.partitions_at(scale), name)
     ]
 
 

@@ -1,6 +1,6 @@
 """A market: what the clients uploaded, and what an experimenter also knows about them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -89,6 +89,10 @@ class Market:
         """The test accuracy, in percent, of a team's vote."""
         team = np.sort(team)
         return self.test.accuracy(vote(self.test.labels[team], self.sizes[team]))
+
+    def mean_accuracy(self, teams: Iterable[np.ndarray]) -> float:
+        """The mean of `accuracy` over a selector's draws."""
+        return float(np.mean([self.accuracy(team) for team in teams]))
 
     @classmethod
     def assemble(cls, record: Mapping[str, Any], folder: Path | None = None) -> "Market":

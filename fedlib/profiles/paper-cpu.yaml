@@ -10,6 +10,6 @@ personal:
   M: []
   k: [0, 1, 2]
   many:
-    methods: [pfedla, pfedla-topm, pfedla-uploads, local, fedavg]
+    methods: [pfedla, local, fedavg]
     partitions: [split1]
-    most_seeds: 1
+    seed_count: 1

@@ -40,6 +40,7 @@ coverage: {K: [3, 5, 10, 20, 50]}
 personal:
   dataset: [emnist-digits, fashion-mnist, cifar10, cifar100]
   model: cnn
+  readings: [pfedla-topm, pfedla-uploads]
   lr: 0.005
   rates: {cifar10: 0.01, cifar100: 0.01}
   # Unpublished. Notebook 09 infers Fashion-MNIST's from Local's row; see docs/departures.md.

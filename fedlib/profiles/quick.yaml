@@ -15,6 +15,7 @@ oneshot:
   shared_start: {partitions: [homo]}
   shared_oracle: true
   timed_images: 256
+  draws: 5
 
 dense:
   training: {epochs: 6, batch_size: 32, lr: 0.05, samples: 700, test_images: 700, validation_images: 350}

@@ -13,6 +13,7 @@ oneshot:
   shared_start: {partitions: [homo]}
   shared_oracle: true
   timed_images: 200
+  draws: 2
 
 dense:
   m: 4
@@ -32,6 +33,7 @@ coverage: {K: [2, 3, 5]}
 
 personal:
   batch_size: 8
+  readings: [pfedla-uploads]
   M: [2, 4]
   k: [0, 1]
   calibration: [2]

@@ -14,6 +14,8 @@ oneshot:
   sweeps: [{clients: [10, 30, 100], partitions: [noniid-lds]}]
   shared_start: {partitions: [homo]}
   shared_oracle: true
+  seed_count: 10
+  enumeration: {seed_count: 30}
 
 dense:
   training: {epochs: 10, batch_size: 32, lr: 0.05, samples: 4000, validation_images: 1000}
@@ -28,6 +30,7 @@ personal:
   # The `tuned` blocks are `fedlib tune`'s, for results/studies/pfedla-tuning-standard.yaml.
   origin: Settings were tuned on validation data of FashionMNIST, in shorter runs.
   batch_size: 16
+  readings: [pfedla-topm, pfedla-uploads]
   k: [0, 1, 3, 5]
   calibration: [35, 70, 140, 280]
   fixed:

@@ -6,16 +6,18 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 from fedlib.errors import InputError, unknown
 from fedlib.report.guide import Guide
-from fedlib.report.intervals import interval
+from fedlib.report.intervals import half_width, interval
 from fedlib.report.style import PALETTE, panels, plain
 from fedlib.report.tables import SETTING, setting
 
 FEWEST_SEEDS = 3
+_MOST_SEEDS = 10_000
 _LOOKS = {"holds": (PALETTE[0], "o"), "contradicted": (PALETTE[1], "X"), "undecided": ("#777", "s")}
 
 
@@ -122,7 +124,8 @@ def make_ledger(
     claims: Iterable[Claim], tables: Mapping[str, pd.DataFrame], guide: Guide
 ) -> pd.DataFrame:
     """A row for each claim. One whose table or method was left out of the run is "not run"."""
-    return pd.DataFrame([_judge(claim, tables.get(claim.table), guide) for claim in claims])
+    rows = pd.DataFrame([_judge(claim, tables.get(claim.table), guide) for claim in claims])
+    return rows.astype({"seeds_needed": "Int64"}) if len(rows) else rows
 
 
 def _judge(claim: Claim, table: pd.DataFrame | None, guide: Guide) -> dict[str, Any]:
@@ -146,6 +149,8 @@ def _judge(claim: Claim, table: pd.DataFrame | None, guide: Guide) -> dict[str, 
         outcome = verdict(low, high, claim.margin, claim.below)
     else:
         outcome = "undecided"
+    negligible = outcome == "undecided" and claim.unit == "points" and enough and near_zero
+    unsettled = outcome == "undecided" and not negligible and not claim.exact
     return {
         "id": claim.id,
         "claim": claim.text,
@@ -158,11 +163,20 @@ def _judge(claim: Claim, table: pd.DataFrame | None, guide: Guide) -> dict[str, 
         "high": high,
         "published": printed.agg(claim.over) if len(printed) else claim.published,
         "verdict": outcome,
-        "negligible": outcome == "undecided" and claim.unit == "points" and enough and near_zero,
+        "negligible": negligible,
         "seeds": len(by_seed),
+        "seeds_needed": _seeds_needed(claim, by_seed) if unsettled else None,
         "table": claim.table,
         "setting": setting(effects) or "not run",
     }
+
+
+def _seeds_needed(claim: Claim, by_seed: pd.Series) -> int | None:
+    """How many seeds would decide it or show it negligible, if the mean and spread stayed."""
+    effect, counts = by_seed.mean(), np.arange(FEWEST_SEEDS, _MOST_SEEDS + 1)
+    room = max(abs(effect - claim.margin), 1 - abs(effect) if claim.unit == "points" else 0)
+    enough = counts[half_width(by_seed.std(), counts) < room]
+    return int(enough[0]) if len(enough) else None
 
 
 def _effects(claim: Claim, table: pd.DataFrame | None) -> tuple[pd.DataFrame, Any]:

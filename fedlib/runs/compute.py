@@ -69,7 +69,7 @@ def train_missing(entries: Iterable[CacheEntry], label: str) -> list[CacheEntry]
     total = sum(sizes.values())
     with (
         tqdm(desc=title, total=1.0, bar_format=_BAR, smoothing=0, miniters=0) as bar,
-        workers.executor(len(missing) if is_long(sizes.values()) else 1) as executor,
+        workers.executor(len(missing), is_long(sizes.values())) as executor,
     ):
 
         def watch() -> None:

@@ -23,6 +23,7 @@ from fedlib.runs.parameters import read_yaml
 FOLDER = Path(__file__).parents[1] / "profiles"
 NAMES = tuple(sorted(path.stem for path in FOLDER.glob("*.yaml")))
 _MOST_SEEDS = 1000
+SeedCount = Annotated[int, Field(gt=0, le=_MOST_SEEDS)]
 
 
 class Section(BaseModel):
@@ -75,6 +76,10 @@ class BaseProfile(Section):
             raise ValueError("A repeated seed would narrow the intervals; give each once")
         return seeds
 
+    def seeds_of(self, part: Any) -> tuple[int, ...]:
+        """The seeds of a part of the profile, which may have a `seed_count` of its own."""
+        return tuple(range(part.seed_count)) if part.seed_count else self.seeds
+
     @classmethod
     def checked(cls, settings: dict[str, Any], source: str, context: object = None) -> Self:
         """The profile, or an error that names its `source` and the first bad setting."""
@@ -109,8 +114,18 @@ def _read(name: str, beside: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
         raise InputError(f"Profile {path} extends itself. Point `extends` at another profile.")
     settings = read_yaml(path)
     if parent := settings.pop("extends", None):
-        return _merge(_read(str(parent), path.parent, (*seen, path.resolve())), settings)
+        base = _read(str(parent), path.parent, (*seen, path.resolve()))
+        return _merge(_without_seed_counts(base) if "seeds" in settings else base, settings)
     return settings
+
+
+def _without_seed_counts(settings: dict[str, Any]) -> dict[str, Any]:
+    """Seeds that are asked for are meant for every part."""
+    return {
+        name: _without_seed_counts(value) if isinstance(value, dict) else value
+        for name, value in settings.items()
+        if name != "seed_count"
+    }
 
 
 def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -150,4 +165,4 @@ def changed_settings(
         return node
 
     settings = dict(profile) | {name: plain(getattr(profile, name)) for name in sections}
-    return settings | own
+    return (_without_seed_counts(settings) if "seeds" in own else settings) | own

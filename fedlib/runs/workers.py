@@ -11,6 +11,8 @@ from fedlib.cohort import default_device
 from fedlib.errors import InputError
 from fedlib.runs import machine
 
+_IDLE_SECONDS = 30  # after this, a worker leaves and gives its memory back
+
 
 def training_device() -> str:
     """The kind of device that jobs will train on: the cluster's if there is one, else ours."""
@@ -32,23 +34,65 @@ def _cluster_device(address: str) -> str:
     return kind
 
 
+class LocalWorkers:
+    """This process's workers. They take seconds to start, so they can be kept between waves.
+
+    Keep them only where no code can be edited meanwhile: a worker never imports a file again.
+    """
+
+    def __init__(self) -> None:
+        self.keep = False
+        self._pool: Any = None
+
+    @property
+    def started(self) -> bool:
+        return self._pool is not None
+
+    @contextmanager
+    def pool(self, count: int) -> Iterator[Executor]:
+        from joblib.externals.loky import get_reusable_executor
+
+        threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+        start = {"initializer": machine.start_worker, "initargs": (os.getpid(),), "env": threads}
+        self._pool = get_reusable_executor(count, timeout=_IDLE_SECONDS, **start)
+        try:
+            yield self._pool
+        except BaseException:
+            self.stop()
+            raise
+        if not self.keep:
+            self.stop()
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        before, self.keep = self.keep, True
+        try:
+            yield
+        finally:
+            self.keep = before
+            self.stop()
+
+    def stop(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool:
+            pool.shutdown(kill_workers=True)
+
+
+LOCAL = LocalWorkers()
+
+
 @contextmanager
-def executor(jobs: int) -> Iterator[Executor | None]:
-    """The cluster named by `FEDLIB_SCHEDULER`, else local processes, else nothing."""
+def executor(jobs: int, long: bool = True) -> Iterator[Executor | None]:
+    """The cluster named by `FEDLIB_SCHEDULER`, else local processes, else nothing.
+
+    Work that is not `long` starts no process, but it uses those that were kept.
+    """
     if address := os.environ.get("FEDLIB_SCHEDULER"):
         with cluster(address) as client:
             yield client.get_executor(pure=False)
-    elif (count := min(jobs, machine.workers())) > 1:
-        from joblib.externals.loky import ProcessPoolExecutor
-
-        threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-        pool = ProcessPoolExecutor(
-            count, initializer=machine.start_worker, initargs=(os.getpid(),), env=threads
-        )
-        try:
+    elif (long or LOCAL.started) and (count := min(jobs, machine.workers())) > 1:
+        with LOCAL.pool(count) as pool:
             yield pool
-        finally:
-            pool.shutdown(kill_workers=True)
     else:
         yield None
 

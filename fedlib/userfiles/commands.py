@@ -81,6 +81,7 @@ def personalize(file: Path, pairs: Sequence[tuple[str, str]], **given: Any) -> N
     client_test; or a CSV table; or a folder of site/class/image files. After a stop, the same
     command resumes.
     """
+    from fedlib.personal.methods.local import Local
     from fedlib.userfiles.clients import personalize
 
     result = personalize(str(file), **given, **_settings(pairs, "data", *given))
@@ -88,7 +89,7 @@ def personalize(file: Path, pairs: Sequence[tuple[str, str]], **given: Any) -> N
     if result.comparison is not None:
         helped, clients = (result.table["gain"] > 0).sum(), len(result.table)
         outcome = f"On test data it beat training alone for {helped} of {clients} clients"
-        if result.method == "Local":
+        if result.method == Local.label:
             outcome = "Joining did not help there, so each client's model is its own"
         click.echo(
             f"{result.method} was best on validation data. {outcome}: see comparison.csv and "

@@ -1,6 +1,7 @@
 """The `oneshot` section of the profiles, and the markets that follow from it."""
 
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ from fedlib.experiments.markets.settings import OneshotSection
 from fedlib.experiments.profile import load_profile, override
 from fedlib.oneshot import Settings
 from fedlib.oneshot.search import GRID, TABLE_9
+from fedlib.oneshot.select import rs
 from fedlib.runs.profile import NAMES
 
 COLUMNS = ["dataset", "model", "partition", "m", "K"]
@@ -112,3 +114,32 @@ def test_overriding_m_moves_K_and_leaves_table_7_alone():
 def test_bad_settings_are_refused_before_training(main, message):
     with pytest.raises(ValueError, match=message):
         OneshotSection(main=main, sweeps=[{"clients": [10]}])
+
+
+def test_a_random_selector_is_drawn_again_and_a_fixed_one_is_not():
+    case = cases.MarketCase("digits", ("lenet",), "homo", 10, 5, seed=0, draws=4)
+    rng = case.rng("RS")
+    expected = [rs(10, 5, rng).tolist() for _ in range(4)]
+    assert [team.tolist() for team in case.teams(partial(rs, 10, 5), "RS")] == expected
+    assert len(set(map(tuple, expected))) == 4
+    assert case.teams(lambda rng: "fixed") == ["fixed"]
+
+
+@pytest.mark.parametrize(
+    ("sections", "seeds", "expected"),
+    [
+        (["oneshot.main"], None, (10, 30)),
+        (["oneshot", "privacy"], None, (3, 30)),
+        (["oneshot.ensembles"], 2, (2, 2)),
+    ],
+)
+def test_standards_markets_have_more_seeds_unless_some_are_asked_for(sections, seeds, expected):
+    profile = override(load_profile("standard"), sections, {"seeds": seeds})
+    table7 = profile.seeds_of(profile.oneshot.enumeration)
+    assert (profile.seeds, table7) == tuple(tuple(range(count)) for count in expected)
+
+
+def test_a_profiles_own_seeds_replace_the_counts_that_it_inherits(tmp_path):
+    (tmp_path / "mine.yaml").write_text("extends: standard\nseeds: [7]\n")
+    profile = override(load_profile(tmp_path / "mine.yaml"), ["oneshot.main"], {})
+    assert profile.seeds == profile.seeds_of(profile.oneshot.enumeration) == (7,)

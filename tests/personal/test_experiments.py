@@ -123,11 +123,7 @@ def test_paper_cpu_is_a_part_of_paper_with_the_same_client_at_both_scales(tmp_pa
 
     part, whole = listed("paper-cpu"), listed("paper")
     assert {job.case for job in part} < {job.case for job in whole}
-    assert {j.method.label for j in part - whole} == {
-        "Pooled",
-        "pFedLA (top-M)",
-        "pFedLA (uploads)",
-    }
+    assert {job.method.label for job in part - whole} == {"Pooled"}
     assert Counter(job.case.clients for job in part) == {10: 11 * 2 * 3, 100: 5}
 
     data = str(tmp_path / "data.npz")
@@ -141,17 +137,26 @@ def test_paper_cpu_is_a_part_of_paper_with_the_same_client_at_both_scales(tmp_pa
         assert {(len(s.train), len(s.test)) for s in case.splits()} == {(70, 30)}
 
 
+def test_the_recorded_validation_accuracy_is_that_of_a_run_scored_on_validation_data():
+    job = PersonalJob(CASE, make_method("pfedla", lr=0.1))
+    tested, validated = compute([job, replace(job, part="val")])[0]
+    assert tested.validation == pytest.approx((validated.correct[-1] / validated.count).mean())
+
+
 def test_the_reported_seeds_never_become_the_tuning_seeds():
     assert find("16").resolve({"seeds": [0, 1]}).personal.tuning.seeds == (100,)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_method_meets_the_same_federations(name):
-    profile, cases = load_profile(name), {}
-    for job in plan.comparison(profile):
-        cases.setdefault(type(job.method), set()).add(job.case)
-    assert set(cases) == {METHODS[name] for name in profile.personal.methods}
-    assert len({frozenset(each) for each in cases.values()}) == 1
+    profile = load_profile(name)
+    for setup in (profile.personal.few, profile.personal.many):
+        cases = {}
+        for job in plan.comparison(profile):
+            if job.case.clients == setup.clients:
+                cases.setdefault(type(job.method), set()).add(job.case)
+        assert set(cases) == {METHODS[name] for name in profile.personal.methods_at(setup)}
+        assert len({frozenset(each) for each in cases.values()}) == 1
     assert not set(profile.seeds) & set(profile.personal.tuning.seeds)
 
 

@@ -47,6 +47,22 @@ def test_only_an_undecided_claim_within_a_point_of_zero_is_negligible(gains, neg
     assert judge(gains).negligible == negligible
 
 
+@pytest.mark.parametrize(
+    ("gains", "options", "needed"),
+    [
+        ([1, 2, 3], {}, 4),  # 3.182 / √4 is the first half-interval under 2
+        ([-2, 0, 2], {}, 18),  # 2 * 2.110 / √18 is the first under one point
+        ([-2, 0, 2], {"unit": "ranks"}, None),  # no effect, and nothing counts as negligible
+        ([3, 4, 5], {}, None),
+        ([-0.2, 0, 0.2], {}, None),
+        ([9], {}, None),
+    ],
+)
+def test_the_seeds_that_an_unsettled_claim_needs(gains, options, needed):
+    found = judge(gains, **options).seeds_needed
+    assert pd.isna(found) if needed is None else found == needed
+
+
 def test_the_effect_and_interval_by_hand():
     row = judge([3, 4, 5])
     assert [row.effect, row.low, row.high] == pytest.approx([4, 1.51586, 6.48414], abs=1e-5)

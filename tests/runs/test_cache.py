@@ -90,7 +90,9 @@ def test_the_key_follows_settings_and_the_contents_of_the_data(tmp_path):
         ("cohort/trainer.py", b"cohort.run(epoch)", b"cohort.run(epoch + 1)", True),
         ("cohort/trainer.py", b"cohort.run(epoch)", b"cohort.run(epoch)  # a comment", False),
         ("experiments/markets/job.py", b"stream(self.seed,", b"stream(0,", True),
+        ("oneshot/training.py", b"momentum=momentum", b"momentum=0", True),
         ("personal/loop.py", b"rounds + 1", b"rounds + 2", False),
+        ("report/figures.py", b"dpi=150", b"dpi=300", False),
     ],
 )
 def test_only_the_code_that_it_reaches_changes_a_key(monkeypatch, file, old, new, retrains):

@@ -44,12 +44,10 @@ def one_step(dataset, model):
     return MarketJob(dataset, 0, "homo", 2, model, layers=layers, **training)
 
 
-# DENSE's test makes the market of colour ResNet-50s.
-MARKETS = {model: colour(setup.dataset) for setup in SETUPS for model in setup.model}
-MARKETS["resnet50"] = False
-
-
-@pytest.mark.parametrize(("model", "is_colour"), MARKETS.items())
+@pytest.mark.parametrize(
+    ("model", "is_colour"),
+    sorted({(model, colour(setup.dataset)) for setup in SETUPS for model in setup.model}),
+)
 def test_each_architecture_makes_a_market(noise, model, is_colour):
     (market,), _ = compute([one_step(noise[is_colour], (model,))])
     assert len(market.dedes(1, stream(0)).team) == 1
@@ -68,7 +66,7 @@ def test_dense_distils_its_architecture(noise):
 def test_each_personalized_method_plays_a_round(noise, dataset):
     section = PAPER.personal
     case = FederationCase(noise[colour(dataset)], "split1", 6, 0.2, section.model, 1, 1, 32, 0, 20)
-    names = [*section.methods, "pfedla-topm"]
+    names = section.methods_at(section.many)
     jobs = [PersonalJob(case, personal.method(PAPER, section.few, dataset, n)) for n in names]
     for job, history in zip(jobs, compute(jobs)[0], strict=True):
         assert (history.diverged, history.correct.shape) == ([], (1, 6)), job.method.label

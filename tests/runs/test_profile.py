@@ -20,7 +20,9 @@ def test_every_notebook_takes_every_profile(name):
     profile = load_profile(name)
     for notebook in all_notebooks():
         assert notebook.parameters[:4] == ("profile", "dataset", "seeds", "out")
-        assert notebook.resolve({"profile": name}) == profile
+        resolved = notebook.resolve({"profile": name})
+        assert resolved.seeds in (profile.seeds, profile.seeds_of(profile.oneshot))
+        assert resolved.model_copy(update={"seeds": profile.seeds}) == profile
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

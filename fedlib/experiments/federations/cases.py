@@ -16,7 +16,7 @@ def federation_case(
     """One federation of the setup's size and schedule, with the profile's model."""
     section = profile.personal
     fields = setup.model_dump(
-        exclude={"evaluations", "tuned", "methods", "partitions", "most_seeds"}
+        exclude={"evaluations", "tuned", "methods", "partitions", "seed_count"}
     )
     if setup.samples is None and (images := section.client_images.get(dataset)):
         train = round(0.7 * images)

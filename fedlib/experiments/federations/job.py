@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, Protocol, runtime_checkable
 
@@ -9,10 +10,10 @@ import numpy as np
 import torch
 
 from fedlib.cohort import Network, Pool
-from fedlib.data import Split, as_dealt, class_counts, load_dataset, partition
+from fedlib.data import Dataset, Split, as_dealt, class_counts, load_dataset, partition
 from fedlib.data.partitions import ALPHA
 from fedlib.models import build
-from fedlib.personal import Federation, Method, Progress, Round, State, run_rounds, score
+from fedlib.personal import Federation, Method, Progress, Round, State, run_rounds, score, summarise
 from fedlib.personal.methods.ditto import Ditto
 from fedlib.personal.methods.fedavg_ft import FineTunedFedAvg
 from fedlib.personal.methods.fedfomo import FedFomo
@@ -96,6 +97,7 @@ class History:
         weights: For the pFedLA family, the last α by client, layer and peer.
         stored_correct: For the pFedLA family, the last right answers of the stored θ_i.
         first_weights: For the pFedLA family, client 0's α by evaluation, layer and peer.
+        validation: For the pFedLA family, the last mean accuracy on validation data, from 0 to 1.
     """
 
     rounds: np.ndarray
@@ -110,6 +112,7 @@ class History:
     weights: np.ndarray | None = None
     stored_correct: np.ndarray | None = None
     first_weights: np.ndarray | None = None
+    validation: float | None = None
 
 
 @runtime_checkable
@@ -135,15 +138,14 @@ class PersonalJob(Job[History]):
         return where | {"method": f"{self.method.label} ({settings})"}
 
     def cost(self) -> Cost:
-        case, splits = self.case, self.case.splits()
-        train = sum(len(split.train) for split in splits) / len(splits)
-        scored = sum(len(getattr(split, self.part)) for split in splits)
-        visit, adapt = _samples(self.method, train, case)
+        case, sizes = self.case, _sizes(self.case, load_dataset(self.case.dataset))
+        visit, adapt = _samples(self.method, sizes["train"] / case.clients, case)
         present = max(1, round(case.participation * case.clients))
-        scoring = len(self._evaluated()) * (0.3 * scored + case.clients * adapt)
+        scoring = len(self._evaluated()) * (0.3 * sizes[self.part] + case.clients * adapt)
         results = 8 * case.clients * (4 * case.clients + 5 * len(self._evaluated()))
-        images = sum(len(split.train) + len(split.val) + len(split.test) for split in splits)
-        memory = Memory(present, case.batch_size, models=3 * case.clients, images=images)
+        memory = Memory(
+            present, case.batch_size, models=3 * case.clients, images=sum(sizes.values())
+        )
         samples = case.rounds * present * visit + scoring
         return Cost(case.model, case.dataset, samples, results, memory)
 
@@ -184,6 +186,8 @@ class PersonalJob(Job[History]):
             history["self_weights"] = np.stack(log["self_weights"])
             history["first_weights"] = np.stack(log["first_weights"])
             history["weights"] = method.weights(progress.state, everyone).cpu().numpy()
+            checked = score(method, federation, progress, "val")
+            history["validation"] = summarise(checked.correct, checked.count)["mean"]
         work.save("history", history)
 
     def load(self, folder: Path) -> History:
@@ -192,6 +196,13 @@ class PersonalJob(Job[History]):
     def _evaluated(self) -> list[int]:
         steps = range(1, self.evaluations + 1)
         return sorted({math.ceil(step * self.case.rounds / self.evaluations) for step in steps})
+
+
+@lru_cache(maxsize=256)
+def _sizes(case: FederationCase, dataset: Dataset) -> dict[str, int]:
+    """All clients' images in each part. Methods share a case, and dealing it out is slow."""
+    splits = case.splits()
+    return {part: sum(len(getattr(s, part)) for s in splits) for part in ("train", "val", "test")}
 
 
 def _samples(method: Method, train: float, case: FederationCase) -> tuple[float, float]:

@@ -8,7 +8,7 @@ from fedlib.data.partitions import ALPHA
 from fedlib.experiments.markets.settings import Partition, Partitions
 from fedlib.models import label
 from fedlib.personal import make_method
-from fedlib.runs.profile import Section
+from fedlib.runs.profile import Section, SeedCount
 
 
 def _known_method(name: str) -> str:
@@ -55,8 +55,8 @@ class FederationSetup(Section):
     methods: tuple[MethodName, ...] = ()
     """These and `partitions` replace the section's, at a scale that is too dear for them all."""
     partitions: tuple[Partition, ...] = ()
-    most_seeds: PositiveInt | None = None
-    """Run only so many of the profile's seeds."""
+    seed_count: SeedCount | None = None
+    """Seeds from 0 up, in place of the profile's."""
 
 
 class Tuning(Section):
@@ -76,6 +76,8 @@ class PersonalSection(Section):
     batch_size: Annotated[int, Field(ge=2)] = 32
     partitions: Partitions = ("split1", "split2")
     methods: Annotated[tuple[MethodName, ...], Field(min_length=1)] = COMPARED
+    readings: tuple[MethodName, ...] = ()
+    """Other readings of pFedLA, which run beside it where only some clients take part."""
     lr: PositiveFloat = 0.1
     rates: dict[str, PositiveFloat] = Field(default_factory=dict)
     """By dataset, where it differs from `lr`."""
@@ -97,3 +99,13 @@ class PersonalSection(Section):
     M: tuple[PositiveInt, ...] = (4, 5, 7, 9)
     k: tuple[NonNegativeInt, ...] = (0, 1, 2, 3, 4, 5)
     tuning: Tuning = Tuning()
+
+    def methods_at(self, setup: FederationSetup) -> list[str]:
+        """The methods that are compared at one scale."""
+        names = setup.methods or self.methods
+        readings = self.readings if "pfedla" in names and setup.participation < 1 else ()
+        return list(dict.fromkeys([*names, *readings]))
+
+    def partitions_at(self, setup: FederationSetup) -> tuple[str, ...]:
+        """The partitions that they are compared on."""
+        return setup.partitions or self.partitions

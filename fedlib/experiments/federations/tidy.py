@@ -88,6 +88,8 @@ def final(results: Results, *settings: str) -> pd.DataFrame:
         if history.stored_correct is not None:
             stored = summarise(history.stored_correct, history.count)
             metrics["after_training_pct"] = 100 * stored["mean"]
+        if history.validation is not None:
+            metrics["validation_pct"] = 100 * history.validation
         run["round"] = job.case.rounds
         rows += [run | {"metric": name, "value": value} for name, value in metrics.items()]
     return pd.DataFrame(rows)
@@ -125,17 +127,20 @@ def weights(results: Results) -> pd.DataFrame:
     for run, job, history in _runs(results):
         assert history.weights is not None
         holds = (job.case.class_counts() > 0).astype(int)
-        client, layer, peer = np.indices(history.weights.shape).reshape(3, -1)
-        columns = {
-            "layer": np.array(history.layers)[layer],
-            "client": client,
-            "peer": peer,
-            "shared_classes": (holds @ holds.T)[client, peer],
-            "metric": "weight",
-            "value": history.weights.ravel().astype(float).round(8),
-        }
-        frames.append(pd.DataFrame(run | columns))
+        client, layer, peer, values = _cells(history.weights, history.layers)
+        where = {"layer": layer, "client": client, "peer": peer}
+        shared = {"shared_classes": (holds @ holds.T)[client, peer]}
+        frames.append(pd.DataFrame(run | where | shared | values))
     return pd.concat(frames, ignore_index=True)
+
+
+def _cells(
+    alpha: np.ndarray, layers: list[str]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+    """α by [anything, layer, peer] as columns: the three indices, and the metric with its value."""
+    first, layer, peer = np.indices(alpha.shape).reshape(3, -1)
+    values = {"metric": "weight", "value": alpha.ravel().astype(float).round(8)}
+    return first, np.array(layers)[layer], peer, values
 
 
 def self_weights(results: Results) -> pd.DataFrame:
@@ -154,21 +159,13 @@ def self_weights(results: Results) -> pd.DataFrame:
 
 
 def target_weights(results: Results) -> pd.DataFrame:
-    """Client 0's α by round, layer and peer, beside how many classes the two share."""
+    """Client 0's α by round, layer and peer."""
     frames = []
-    for run, job, history in _runs(results):
+    for run, _, history in _runs(results):
         assert history.first_weights is not None
-        holds = (job.case.class_counts() > 0).astype(int)
-        evaluation, layer, peer = np.indices(history.first_weights.shape).reshape(3, -1)
-        columns = {
-            "round": history.rounds[evaluation],
-            "layer": np.array(history.layers)[layer],
-            "peer": peer,
-            "shared_classes": (holds @ holds[0])[peer],
-            "metric": "weight",
-            "value": history.first_weights.ravel().astype(float).round(8),
-        }
-        frames.append(pd.DataFrame(run | columns))
+        evaluation, layer, peer, values = _cells(history.first_weights, history.layers)
+        where = {"round": history.rounds[evaluation], "layer": layer, "peer": peer}
+        frames.append(pd.DataFrame(run | where | values))
     return pd.concat(frames, ignore_index=True)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from fedlib.experiments.markets.job import MarketJob
 from fedlib.experiments.markets.settings import PARTITIONS, MarketSetup
 from fedlib.models import label, named_layers
 from fedlib.oneshot.cluster import clustering_for
+from fedlib.oneshot.market import Market
 from fedlib.oneshot.select import Settings
 from fedlib.seeds import stream
 
@@ -32,6 +33,7 @@ class MarketCase:
     K: int
     seed: int
     alpha: float = ALPHA
+    draws: int = 1
 
     @classmethod
     def of(cls, job: MarketJob) -> MarketCase:
@@ -45,6 +47,23 @@ class MarketCase:
     def rng(self, purpose: str = "DeDES") -> np.random.Generator:
         """A fresh stream, so that every notebook finds the same team."""
         return stream(self.seed, "select", purpose, self.partition)
+
+    def teams(
+        self, pick: Callable[[np.random.Generator], np.ndarray], purpose: str = "DeDES"
+    ) -> list[np.ndarray]:
+        """A team for each draw, the first from `rng(purpose)`; or one, if `pick` draws nothing."""
+        rng = self.rng(purpose)
+        first = pick(rng)
+        if rng.bit_generator.state == self.rng(purpose).bit_generator.state:
+            return [first]
+        return [first, *(pick(rng) for _ in range(self.draws - 1))]
+
+    def dedes_teams(
+        self, market: Market, layer: str = "last_layer", **changes: Any
+    ) -> list[np.ndarray]:
+        """DeDES's team for each draw, with any changes to its settings."""
+        settings = self.settings(**changes)
+        return self.teams(lambda rng: market.dedes(self.K, rng, settings, layer).team)
 
     def columns(self) -> dict[str, Any]:
         """The case in the published tables' words."""
@@ -73,7 +92,7 @@ def market_case(
     setup = setup or profile.oneshot.main
     m, K = profile.oneshot.sizes(setup)
     dataset, alpha = setup.dataset or profile.dataset, profile.oneshot.training.alpha
-    return MarketCase(dataset, setup.model, partition, m, K, seed, alpha)
+    return MarketCase(dataset, setup.model, partition, m, K, seed, alpha, profile.oneshot.draws)
 
 
 def market_job(profile: Profile, case: MarketCase, **changes: Any) -> MarketJob:
@@ -85,7 +104,7 @@ def market_job(profile: Profile, case: MarketCase, **changes: Any) -> MarketJob:
 
     def serves(setup: MarketSetup | None) -> bool:
         other = market_case(profile, setup, case.partition, case.seed)
-        return replace(other, K=case.K) == case
+        return replace(other, K=case.K, draws=case.draws) == case
 
     fields: dict[str, Any] = section.training.model_dump() | {"alpha": case.alpha}
     if serves(section.main):

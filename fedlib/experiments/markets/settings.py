@@ -18,7 +18,7 @@ from fedlib.errors import InputError, choose
 from fedlib.models import label
 from fedlib.oneshot.represent import Kernel
 from fedlib.oneshot.search import MOST_ENUMERATED
-from fedlib.runs.profile import Section
+from fedlib.runs.profile import Section, SeedCount
 
 
 def _known_partition(name: str) -> str:
@@ -95,6 +95,7 @@ class Enumeration(Section):
     clients: Annotated[int, Field(ge=2, le=MOST_ENUMERATED)] = 10
     members: PositiveInt = 5
     partitions: Partitions = ("noniid-lds",)
+    seed_count: SeedCount | None = None  # seeds from 0 up, in place of the section's
 
     def setup(self) -> MarketSetup:
         common = self.model_dump(include={"dataset", "model", "partitions"})
@@ -118,6 +119,8 @@ class OneshotSection(Section):
     shared_oracle: bool = False  # homo's Oracle, on homo's test set, stands for every partition
     kernels: tuple[Kernel, ...] = ("linear", "rbf")
     timed_images: PositiveInt = 1000
+    seed_count: SeedCount | None = None  # seeds from 0 up, in place of the profile's
+    draws: PositiveInt = 20  # a selector that draws at random is scored by its mean over these
 
     def sizes(self, setup: MarketSetup) -> tuple[int, int]:
         """A setup's m and K, with the defaults filled in."""

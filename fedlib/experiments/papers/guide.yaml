@@ -69,6 +69,7 @@ titles:
 # Other names are printed with spaces for underscores, and (%) for _pct.
 words:
   after_training_pct: After local training (%)
+  validation_pct: On validation data (%)
   down_mb: Sent down (MB)
   up_mb: Sent up (MB)
   traffic_mib: Sent both ways (MiB)
@@ -99,6 +100,7 @@ optional: [Kernel-PCA (rbf), Kernel-PCA (linear), layer_1, fs_layer1, fs_layer4]
 
 colours:
   DeDES: "#D55E00"
+  DeDES (2022): "#EE9966"
   CV: "#0072B2"
   DS: "#009E73"
   RS: "#E69F00"
@@ -140,6 +142,7 @@ glossary:
     contradicted: The whole interval is on the other side.
     undecided: The interval spans the margin, or there are fewer than three seeds.
     negligible: The claim is undecided, but its whole interval lies within one point of zero.
+    seeds needed: How many would decide the claim or show it negligible, if the mean and spread stayed as they are.
     not run: This folder has no data for the claim.
     †: A statement that the paper does not make.
     n/a: Does not apply, such as averaging the weights of different architectures.
@@ -159,6 +162,8 @@ glossary:
     m, K: The number of models in a market, and the number in the team that votes.
     score: A model's accuracy on its own client's validation data.
     DeDES: Drops low scores, clusters the last layers, and takes one model from each cluster.
+    DeDES (2022): DeDES under its authors' earlier settings, which made the published Table 6.
+    draw: One random team of RS, or one start of k-means. A method's score is its mean over draws.
     DeDES_CV, DeDES_data: DeDES, always taking a cluster's best score, or always its most data. DeDES_mixed is the paper's rule.
     τ, the two quantiles, s: DeDES's settings. The first decides between score and data, and the others set the filter's threshold δ.
     CV: "Cross-validation: the K best scores."

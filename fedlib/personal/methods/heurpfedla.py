@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from fedlib.errors import InputError
 from fedlib.personal.federation import Federation, Round
 from fedlib.personal.method import State, Traffic, setting
-from fedlib.personal.methods.pfedla import PFedLA
+from fedlib.personal.methods.pfedla import PFedLA, is_own
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +29,7 @@ class HeurpFedLA(PFedLA):
 
     def normalise(self, z: Tensor, state: State, now: Round) -> Tensor:
         alpha = super().normalise(z, state, now)
-        own = one_hot(now.index, len(now.federation))[:, None].to(alpha)
-        return torch.where(self.kept(alpha, now)[..., None], own, alpha)
+        return torch.where(self.kept(alpha, now)[..., None], is_own(now).to(alpha), alpha)
 
     def kept(self, alpha: Tensor, now: Round) -> Tensor:
         """Which layers each client keeps, as a [G, L] mask. Ties go to later layers."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 from torch.nn.utils import parameters_to_vector
 
 from fedlib.cohort import sgd
@@ -80,8 +81,7 @@ class PFedLA(Method):
     def normalise(self, z: Tensor, state: State, now: Round) -> Tensor:
         """Logits to weights: a softmax over the clients who are mixed."""
         if self.mixing == "uploads":
-            mixed = now.broadcast(state["fresh"]).scatter_(1, now.index[:, None], True)
-            z = z.masked_fill(~mixed[:, None], -torch.inf)
+            z = z.masked_fill(~(state["fresh"] | is_own(now)), -torch.inf)
         elif self.mixing == "top-m":
             z = z.scatter(-1, _heaviest_first(z, now)[..., self.M :], -torch.inf)
         return z.softmax(dim=-1)
@@ -118,7 +118,7 @@ class PFedLA(Method):
         if self.search is not None:
             return super().search_space(clients, rounds)
         # The logits' gradient is proportional to α, and in a long run α has longer to collapse.
-        scale = (10 if self.mixing == "top-m" else clients) * (0.2 if rounds >= 100 else 1)
+        scale = (clients if self.mixing == "stored" else 10) * (0.2 if rounds >= 100 else 1)
         return {"hyper_lr": (0.03 * scale, 3.75 * scale), "lr": (0.01, 0.3)}
 
     def note(self, federation: Federation) -> str | None:
@@ -136,6 +136,11 @@ class PFedLA(Method):
     def _skeleton(self, now: Round) -> Hypernetwork:
         N, L = len(now.federation), len(now.net.layers)
         return skeleton(N, L, self.embedding, self._width(now.federation))
+
+
+def is_own(now: Round) -> Tensor:
+    """A mask like α, [these clients, 1, all clients], of each client's weight on itself."""
+    return one_hot(now.index, len(now.federation)).bool()[:, None]
 
 
 def mix(alpha: Tensor, theta: Tensor, now: Round) -> Tensor:

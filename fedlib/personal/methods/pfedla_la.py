@@ -10,7 +10,7 @@ from fedlib.cohort import sgd
 from fedlib.personal.federation import Round
 from fedlib.personal.method import State, setting
 from fedlib.personal.methods.fedavg_la import priors
-from fedlib.personal.methods.pfedla import PFedLA
+from fedlib.personal.methods.pfedla import PFedLA, is_own
 from fedlib.personal.methods.pfedla_auto import AutoPFedLA
 
 
@@ -33,10 +33,10 @@ class LogitAdjustedPFedLA(AutoPFedLA):
         peers = self.learnt(super().normalise(z, state, now), now)
         heaviest = peers.amax(dim=2, keepdim=True)
         own = torch.where(heaviest > 0, heaviest, 1)  # it may have no peer to mix
-        return F.normalize(torch.where(_is_own(now), own, peers), p=1, dim=2)
+        return F.normalize(torch.where(is_own(now), own, peers), p=1, dim=2)
 
     def learnt(self, alpha: Tensor, now: Round) -> Tensor:
-        return F.normalize(alpha.masked_fill(_is_own(now), 0), p=1, dim=2)
+        return F.normalize(alpha.masked_fill(is_own(now), 0), p=1, dim=2)
 
     def train(self, m: Tensor, now: Round) -> Tensor:
         prior = priors(now)
@@ -45,7 +45,3 @@ class LogitAdjustedPFedLA(AutoPFedLA):
     def models(self, state: State, now: Round) -> Tensor:
         mixed = PFedLA.models(self, state, now)
         return now.train(mixed + priors(now), sgd(self.finetune * self.lr))
-
-
-def _is_own(now: Round) -> Tensor:
-    return F.one_hot(now.index, len(now.federation)).bool()[:, None]

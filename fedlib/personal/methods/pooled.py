@@ -18,10 +18,8 @@ class Pooled(FedAvg):
 
     def apply(self, state: State, now: Round) -> Traffic:
         pooled = np.concatenate([now.federation.splits[i].train for i in now.clients])
-        first, step = (
-            replace(now, clients=now.clients[:1], diverged=set()),
-            sgd(self.lr, self.momentum),
-        )
+        first = replace(now, clients=now.clients[:1], diverged=set())
+        step = sgd(self.lr, self.momentum)
         state["w"] = first.train(first.broadcast(state["w"]), step, shards=[pooled])[0]
         if first.diverged:  # pooled data cannot tell whose fault it was
             now.diverged.update(now.clients.tolist())
