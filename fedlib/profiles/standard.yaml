@@ -1,4 +1,4 @@
-# Three seeds, m = 100 and longer training: the committed evidence, within 5 hours on 2 cores.
+# More seeds, m = 100 and longer training: the committed evidence, within 5 hours on 2 cores.
 format: 1
 dataset: fashion-mnist
 seeds: [0, 1, 2]
@@ -38,6 +38,7 @@ personal:
     pfedhn: {lr: 0.02, inner_steps: 4, width: 32}
   few:
     clients: 10
+    seed_count: 10
     rounds: 100
     samples: 1000
     train: 128
@@ -59,6 +60,7 @@ personal:
   many:
     clients: 100
     participation: 0.1
+    seed_count: 5
     rounds: 400
     samples: 300
     train: 64
@@ -81,6 +83,7 @@ personal:
   heatmap_rate: 0.3
   heatmap:
     clients: 8
+    seed_count: 10
     rounds: 60
     samples: 1000
     train: 320

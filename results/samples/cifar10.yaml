@@ -1,5 +1,6 @@
 # Every personalized method on a sample of CIFAR-10. README.md has the command.
 extends: standard
+seeds: 3
 personal:
   origin: Settings are the standard profile's, tuned on FashionMNIST and not on this data.
   partitions: [split1]

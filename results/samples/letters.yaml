@@ -1,5 +1,6 @@
 # Table 6 and Coverage on a sample of EMNIST Letters. README.md has the command.
 extends: standard
+seeds: 3
 oneshot:
   training: {epochs: 10, test_images: 2000, validation_images: 0, checkpoints: false}
   main: {m: 50}

@@ -2,6 +2,7 @@
 extends: standard
 seeds: [11, 12, 13]
 oneshot:
+  draws: 1
   main: {model: [lenet], m: 100}
   training: {epochs: 10, batch_size: 32, lr: 0.05, samples: null, test_images: 2000,
              validation_images: 0, checkpoints: false}
