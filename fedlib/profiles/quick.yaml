@@ -53,7 +53,7 @@ personal:
       pfedhn: {lr: 0.04, hyper_lr: 0.03}
       fedbn: {lr: 0.3}
       fedrep: {lr: 0.3}
-      fedfomo: {lr: 0.03}
+      fedfomo: {lr: 0.0311}
   many:
     clients: 100
     participation: 0.1
@@ -74,7 +74,7 @@ personal:
       pfedhn: {lr: 0.04, hyper_lr: 0.03}
       fedbn: {lr: 0.2}
       fedrep: {lr: 0.1}
-      fedfomo: {lr: 0.05}
+      fedfomo: {lr: 0.0965}
       pfedla-topm: {lr: 0.1, hyper_lr: 37.5}
   heatmap_rate: 0.3
   heatmap:

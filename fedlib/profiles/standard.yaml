@@ -56,7 +56,7 @@ personal:
       pfedhn: {lr: 0.04, hyper_lr: 0.03}
       fedbn: {lr: 0.3}
       fedrep: {lr: 0.3}
-      fedfomo: {lr: 0.015}
+      fedfomo: {lr: 0.17}
   many:
     clients: 100
     participation: 0.1
@@ -78,8 +78,9 @@ personal:
       pfedhn: {lr: 0.04, hyper_lr: 0.01}
       fedbn: {lr: 0.15}
       fedrep: {lr: 0.05}
-      fedfomo: {lr: 0.03}
+      fedfomo: {lr: 0.0311}
       pfedla-topm: {lr: 0.1, hyper_lr: 1.5}
+      pfedla-uploads: {lr: 0.1, hyper_lr: 7.5}
   heatmap_rate: 0.3
   heatmap:
     clients: 8
