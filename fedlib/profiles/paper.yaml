@@ -47,13 +47,38 @@ personal:
   client_images: {emnist-digits: 100, fashion-mnist: 100, cifar10: 300, cifar100: 300}
   calibration: [35, 70, 140, 280]
   origin: >-
-    Settings are the published ones, else the baselines' own defaults, and are not tuned.
-    The hypernetwork rate and a client's size are unpublished: ours are a guess and an inference.
+    Settings are the published ones, else the baselines' own defaults. The hypernetwork rate and a
+    client's size are unpublished: we chose the rate on validation data of FashionMNIST with 10
+    clients, and inferred the size.
   fixed:
     per-fedavg: {meta_lr: 0.001}
     per-fedavg-hf: {meta_lr: 0.001}
     pfedhn: {lr: 0.005}
     fedrep: {head_epochs: 10, body_epochs: 1}
-  few: {clients: 10, rounds: 600, epochs: 10, evaluations: 60}
-  many: {clients: 100, participation: 0.1, rounds: 2500, epochs: 20, evaluations: 50}
-  heatmap: {clients: 8, rounds: 600, epochs: 10, evaluations: 60}
+  few:
+    clients: 10
+    rounds: 600
+    epochs: 10
+    evaluations: 60
+    tuned:
+      pfedla: {hyper_lr: 1.5}
+      heurpfedla: {hyper_lr: 1.5}
+  many:
+    clients: 100
+    participation: 0.1
+    rounds: 2500
+    epochs: 20
+    evaluations: 50
+    # The same rate per mixed model, since a logit's gradient is proportional to its weight.
+    tuned:
+      pfedla: {hyper_lr: 15.0}
+      heurpfedla: {hyper_lr: 15.0}
+      pfedla-topm: {hyper_lr: 1.5}
+      pfedla-uploads: {hyper_lr: 1.5}
+  heatmap:
+    clients: 8
+    rounds: 600
+    epochs: 10
+    evaluations: 60
+    tuned:
+      pfedla: {hyper_lr: 1.5}

@@ -170,6 +170,14 @@ def test_the_settings_are_the_winners_of_the_recorded_trials(name):
         assert getattr(section, row.scale).tuned[row.method] == settings
 
 
+def test_the_published_settings_get_the_hypernetwork_rate_that_validation_chose():
+    trials = pd.read_csv(ROOT / "results" / "studies" / "pfedla-tuning-paper-cpu.csv")
+    winner = trials.settings[trials.validation_pct.idxmax()]
+    profile = load_profile("paper-cpu")
+    method = plan.method(profile, profile.personal.few, "fashion-mnist", "pfedla")
+    assert winner == f"hyper_lr={method.hyper_lr} lr={method.lr}"
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
