@@ -6,42 +6,55 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from fedlib.experiments.papers import published
+
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text()
 PAGES = ["README.md", "results/samples/README.md", *(f"docs/{p.name}" for p in ROOT.glob("docs/*"))]
 
 
-def measured(id):
-    return pd.read_csv(ROOT / "results" / "standard" / "tables" / f"{id}.csv")
+def measured(folder, id):
+    return pd.read_csv(ROOT / "results" / folder / "tables" / f"{id}.csv")
 
 
 def printed(corner):
     """The README's table with this first header, as {(row, column): text}."""
-    block = re.search(rf"^\| {corner} \|.*\n(?:\|.*\n)+", README, re.MULTILINE)[0]
+    block = re.search(rf"^\| {re.escape(corner)} \|.*\n(?:\|.*\n)+", README, re.MULTILINE)[0]
     header, _, *rows = [line.strip("| ").split(" | ") for line in block.splitlines()]
     return {(row[0], header[i]): row[i] for row in rows for i in range(1, len(header))}
 
 
 def test_the_dedes_table():
-    means = measured("dedes_table6").query("m == 100").groupby(["partition", "method"]).value.mean()
-    assert printed("Partition") == {cell: f"{mean:.1f}" for cell, mean in means.items()}
+    tables = {
+        "Ours: a sample, LeNet": measured("samples/balanced", "dedes_table6"),
+        "Published: all data, ResNet-50": published("dedes_table6").query(
+            "dataset == 'EMNIST Balanced'"
+        ),
+    }
+    cells = printed("Under label skew (%)")
+    assert {row for row, _ in cells} == tables.keys()
+    for (row, method), text in cells.items():
+        skewed = tables[row][tables[row].partition.str.startswith("noniid")]
+        assert text == f"{skewed.value[skewed.method == method].mean():.1f}", (row, method)
 
 
 def test_the_pfedla_table():
-    final = measured("pfedla_final").query("metric == 'accuracy_pct'")
-    column = final.clients.astype(str) + " clients, split " + final.partition.str[-1]
-    means = final.groupby(["method", column]).value.mean()
-    assert printed("Method") == {cell: f"{mean:.1f}" for cell, mean in means.items()}
+    ours = measured("paper-cpu", "pfedla_final").query("metric == 'accuracy_pct' and clients == 10")
+    expected = {}
+    for (method, partition), mean in ours.groupby(["method", "partition"]).value.mean().items():
+        split = partition[-1]
+        theirs = published(f"pfedla_main_table{split}")
+        theirs = theirs.query("dataset == 'FashionMNIST' and clients == 10")
+        texts = dict(zip(theirs.method, theirs.value.map("{:.1f}".format), strict=True))
+        expected[method, f"Split {split}"] = f"{mean:.1f}"
+        expected[method, f"Split {split}, published"] = texts.get(method, "n/a")
+    assert printed("Test accuracy (%)") == expected
 
 
 def test_the_ledgers_summary():
-    claims = measured("claims")
-    counts = claims.verdict.value_counts()
-    cells = printed("Verdict")
-    for verdict, count in counts.items():
-        assert cells[verdict.capitalize(), "Rows"] == str(count)
-        named = re.findall(r"\b[DP]\d+[a-i]?\b", cells[verdict.capitalize(), "Among them"])
-        assert named and set(named) <= set(claims.id[claims.verdict == verdict])
+    counts = measured("standard", "claims").verdict.value_counts()
+    summary = "{holds} rows that hold, {contradicted} contradicted and {undecided} undecided"
+    assert summary.format(**counts) in README
 
 
 @pytest.mark.parametrize("picture", sorted(path.name for path in ROOT.glob("figures/*")))
