@@ -82,7 +82,10 @@ def test_the_released_notebooks_run_unchanged(name, tmp_path, monkeypatch):
 
 
 def test_the_page_and_compare_read_a_released_results_folder():
-    folder = ROOT / "results" / "standard"
-    assert "Oracle" in page(folder, manifest.read(folder), {})
+    """The folder holds three notebooks' records and tables, as the first release wrote them."""
+    folder = RELEASED / "results"
+    html = " ".join(page(folder, manifest.read(folder), {}).split())
+    assert "70.44 ± 17.64" in html and "The mixed rule is at least as good as DeDES_CV" in html
     found = compare_folders(folder, folder)
-    assert found.identical > 1000 and not found.moved
+    assert found.identical > 500 and not found.moved
+    assert compare_folders(folder, ROOT / "results" / "standard").origins["Data"] == []
