@@ -114,12 +114,16 @@ class Run:
             raise listing.Listed(dry_run)
         entries = cache_entries(flat)
         self._trained += len(train_missing(entries, self._notebook))
-        self._datasets |= {job.cost().dataset for job in flat}
+        self.note_data(flat)
         self._trained_on |= {repr(entry.job): entry.trained_on() for entry in entries}
         distinct = {entry.folder: entry for entry in entries}
         loaded = {folder: entry.load() for folder, entry in distinct.items()}
         results = (loaded[entry.folder] for entry in entries)
         return map_jobs(lambda job: next(results), jobs)
+
+    def note_data(self, jobs: Iterable[Job[Any]]) -> None:
+        """Name these jobs' datasets in the manifest."""
+        self._datasets |= {job.cost().dataset for job in jobs}
 
     def table(
         self,

@@ -9,7 +9,7 @@ import yaml
 
 from fedlib.errors import InputError
 
-TEXT = ("profile", "dataset", "out")  # parameters that stay as typed, however they look
+TEXT = ("profile", "dataset", "out", "resume")  # these stay as typed, however they look
 _MOST_BYTES = 2**20
 
 

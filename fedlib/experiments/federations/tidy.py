@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,41 @@ from fedlib.report import setting
 Results = Mapping[PersonalJob, History]
 
 _AS_PUBLISHED = {"emnist-digits": "EMNIST"}
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Summary:
+    """All that `curves`, `final` and `caption` say of a run, so they take it for its history."""
+
+    curve: dict[int, float]  # by round
+    metrics: dict[str, float]
+    note: str | None
+    diverged: str  # the clients, in words
+
+    @classmethod
+    def of(cls, history: "History | Summary") -> "Summary":
+        if isinstance(history, Summary):
+            return history
+        by_round = [summarise(correct, history.count) for correct in history.correct]
+        metrics = {
+            "accuracy_pct": 100 * by_round[-1]["mean"],
+            "weighted_accuracy_pct": 100 * by_round[-1]["weighted"],
+            "worst_tenth_pct": 100 * by_round[-1]["worst_tenth"],
+            "down_mb": history.down / 1e6,
+            "up_mb": history.up / 1e6,
+        }
+        if history.stored_correct is not None:
+            stored = summarise(history.stored_correct, history.count)
+            metrics["after_training_pct"] = 100 * stored["mean"]
+        if history.validation is not None:
+            metrics["validation_pct"] = 100 * history.validation
+        curve = {n: 100 * found["mean"] for n, found in zip(history.rounds, by_round, strict=True)}
+        diverged = ", ".join(map(str, sorted({client for _, client in history.diverged})))
+        return cls(curve, metrics, history.note, diverged)
+
+
+Summaries = Mapping[PersonalJob, History | Summary]
 
 
 def describe(job: PersonalJob, *settings: str) -> dict[str, Any]:
@@ -40,7 +76,9 @@ def _settings(job: PersonalJob) -> dict[str, Any]:
     return {"class": type(job.method).__name__, **vars(job.case), **vars(job.method)}
 
 
-def _runs(results: Results, *settings: str) -> list[tuple[dict[str, Any], PersonalJob, History]]:
+def named_runs(
+    results: Mapping[PersonalJob, _Result], *settings: str
+) -> list[tuple[dict[str, Any], PersonalJob, _Result]]:
     """Each run with its columns. Runs that would share them are named by what differs."""
     alike = defaultdict(list)
     for job in results:
@@ -62,55 +100,40 @@ def _runs(results: Results, *settings: str) -> list[tuple[dict[str, Any], Person
     return runs
 
 
-def curves(results: Results, *settings: str) -> pd.DataFrame:
+def curves(results: Summaries, *settings: str) -> pd.DataFrame:
     """The clients' mean accuracy at each evaluated round, with a column for each of `settings`."""
     return pd.DataFrame(
-        run
-        | {"round": number, "metric": "accuracy_pct"}
-        | {"value": 100 * summarise(correct, history.count)["mean"]}
-        for run, _, history in _runs(results, *settings)
-        for number, correct in zip(history.rounds, history.correct, strict=True)
+        run | {"round": number, "metric": "accuracy_pct", "value": value}
+        for run, _, history in named_runs(results, *settings)
+        for number, value in Summary.of(history).curve.items()
     )
 
 
-def final(results: Results, *settings: str) -> pd.DataFrame:
+def final(results: Summaries, *settings: str) -> pd.DataFrame:
     """The last round's accuracies, and the whole run's traffic in megabytes."""
-    rows = []
-    for run, job, history in _runs(results, *settings):
-        accuracy = summarise(history.correct[-1], history.count)
-        metrics = {
-            "accuracy_pct": 100 * accuracy["mean"],
-            "weighted_accuracy_pct": 100 * accuracy["weighted"],
-            "worst_tenth_pct": 100 * accuracy["worst_tenth"],
-            "down_mb": history.down / 1e6,
-            "up_mb": history.up / 1e6,
-        }
-        if history.stored_correct is not None:
-            stored = summarise(history.stored_correct, history.count)
-            metrics["after_training_pct"] = 100 * stored["mean"]
-        if history.validation is not None:
-            metrics["validation_pct"] = 100 * history.validation
-        run["round"] = job.case.rounds
-        rows += [run | {"metric": name, "value": value} for name, value in metrics.items()]
-    return pd.DataFrame(rows)
+    return pd.DataFrame(
+        run | {"round": job.case.rounds, "metric": name, "value": value}
+        for run, job, history in named_runs(results, *settings)
+        for name, value in Summary.of(history).metrics.items()
+    )
 
 
-def remarks(results: Results) -> list[str]:
+def remarks(results: Summaries) -> list[str]:
     """What the methods say about themselves, and each client whose training diverged."""
     lines = []
-    for run, _, history in _runs(results):
-        if history.note:
-            lines.append(f"{run['dataset']}: {history.note}")
-        if history.diverged:
-            clients = ", ".join(map(str, sorted({client for _, client in history.diverged})))
+    for run, _, history in named_runs(results):
+        summary = Summary.of(history)
+        if summary.note:
+            lines.append(f"{run['dataset']}: {summary.note}")
+        if summary.diverged:
             lines.append(
                 "{method} on {dataset}, {partition}, {clients} clients, seed {seed}: ".format(**run)
-                + f"left out the diverged updates of clients {clients}."
+                + f"left out the diverged updates of clients {summary.diverged}."
             )
     return list(dict.fromkeys(lines))
 
 
-def caption(text: str, results: Results) -> str:
+def caption(text: str, results: Summaries) -> str:
     """The text, then the setting that these runs really used and any remarks."""
     frame = pd.DataFrame(map(describe, results))
     schedules = dict.fromkeys(
@@ -124,7 +147,7 @@ def caption(text: str, results: Results) -> str:
 def weights(results: Results) -> pd.DataFrame:
     """The last α that each client gives each peer, beside how many classes the two share."""
     frames = []
-    for run, job, history in _runs(results):
+    for run, job, history in named_runs(results):
         assert history.weights is not None
         holds = (job.case.class_counts() > 0).astype(int)
         client, layer, peer, values = _cells(history.weights, history.layers)
@@ -146,7 +169,7 @@ def _cells(
 def self_weights(results: Results) -> pd.DataFrame:
     """The clients' mean weight on themselves, by layer, from the uniform start onwards."""
     rows = []
-    for run, job, history in _runs(results, "hyper_lr"):
+    for run, job, history in named_runs(results, "hyper_lr"):
         assert history.self_weights is not None
         start = np.full((1, len(history.layers)), 1 / job.case.clients)
         means = np.concatenate([start, history.self_weights.mean(axis=1)])
@@ -161,7 +184,7 @@ def self_weights(results: Results) -> pd.DataFrame:
 def target_weights(results: Results) -> pd.DataFrame:
     """Client 0's α by round, layer and peer."""
     frames = []
-    for run, _, history in _runs(results):
+    for run, _, history in named_runs(results):
         assert history.first_weights is not None
         evaluation, layer, peer, values = _cells(history.first_weights, history.layers)
         where = {"round": history.rounds[evaluation], "layer": layer, "peer": peer}

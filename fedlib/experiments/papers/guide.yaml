@@ -48,6 +48,7 @@ titles:
   pfedla_client_size: "pFedLA: how much data did a client have?"
   pfedla_final: "pFedLA: every method at the last round"
   pfedla_gains: "pFedLA: paired gains over the other methods"
+  pfedla_runs: "pFedLA: where each run was trained"
   pfedla_table1: "pFedLA Table 1: mixing only the heaviest M clients"
   pfedla_table2: "pFedLA Table 2: operations in one pass"
   pfedla_figure1: "pFedLA Figure 1: the hypernetwork"

@@ -1,0 +1,97 @@
+"""Go on with a long comparison of federations from its tables, where its cache is not at hand."""
+
+from collections.abc import Mapping
+from io import BytesIO
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from fedlib.experiments.federations import PersonalJob
+from fedlib.experiments.federations.tidy import Summary, named_runs
+from fedlib.experiments.run import Run
+from fedlib.report import Folder
+from fedlib.runs import manifest
+from fedlib.runs.compute import cache_entries
+from fedlib.runs.keys import key
+
+_COMPARED = ("few", "many")
+_RUNS, _FINAL = "pfedla_runs", "pfedla_final"
+_NAMES = ["dataset", "model", "partition", "clients", "participation", "method", "seed"]
+
+Parts = Mapping[str, Mapping[PersonalJob, Any]]
+
+
+class _Record(NamedTuple):
+    key: str
+    trained_on: str
+    summary: Summary
+
+
+def resumed(run: Run, jobs: Parts) -> Parts:
+    """Like `run.compute(jobs)`, but reads the runs that the folder in `resume` has reported.
+
+    Only the parts `few` and `many` are read. A run must still have the cache key that it had then,
+    so other settings, data or training code train it anew.
+    """
+    folder = Path(run.parameters["resume"]).expanduser()
+    reported = _read(Folder(folder, manifest.read(folder)))
+    compared = list(dict.fromkeys(job for part in _COMPARED for job in jobs[part]))
+    records = {
+        job: reported[name]
+        for job in compared
+        for name in (key(job, "cpu"), key(job, "cuda"))
+        if job.cacheable() and name in reported
+    }
+    left = {job: job for job in compared if job not in records}
+    others = {part: group for part, group in jobs.items() if part not in _COMPARED}
+    trained, results = run.compute([left, others])
+    run.note_data(records)
+    print(f"Read {len(records)} of the {len(compared)} compared runs from {folder.name}.")
+
+    for job, entry in zip(left, cache_entries(left), strict=True):
+        records[job] = _Record(entry.folder.name, entry.trained_on(), Summary.of(trained[job]))
+    if compared:
+        _report(run, {job: records[job] for job in compared})
+    return results | {part: {job: records[job].summary for job in jobs[part]} for part in _COMPARED}
+
+
+def _report(run: Run, records: Mapping[PersonalJob, _Record]) -> None:
+    rows = pd.DataFrame(
+        names
+        | {"key": record.key, "trained_on": record.trained_on}
+        | {"note": record.summary.note, "diverged": record.summary.diverged}
+        for names, _, record in named_runs(records)
+    )
+    caption = "The hardware that trained each compared run. The CSV also has its cache key."
+    run.table(_RUNS, rows, caption, columns=[*_NAMES, "trained_on"])
+
+
+def _read(folder: Folder) -> dict[str, _Record]:
+    """By cache key, the runs whose last round and whole curve are in the folder's tables."""
+    origins = manifest.origins(folder.records)
+    tables = {
+        id: pd.read_csv(BytesIO(folder.read(f"tables/{id}.csv")), dtype=str, na_filter=False)
+        for id in origins
+        # The keys vouch only for the tables that were written with them.
+        if origins[id] == origins.get(_RUNS) and folder.has_numbers(id)
+    }
+    if not tables.keys() >= {_RUNS, _FINAL}:
+        return {}
+    finals = dict(list(tables[_FINAL].groupby(_NAMES)))
+    curves = {
+        names: rows
+        for id, table in tables.items()
+        if "figure" in folder.records[folder.outputs[id]]["outputs"][id]
+        and list(table) == list(tables[_FINAL])
+        for names, rows in table.groupby(_NAMES)
+    }
+    records = {}
+    for row in tables[_RUNS].to_dict("records"):
+        names = tuple(row[name] for name in _NAMES)
+        if names in finals and names in curves:
+            curve = {int(n): float(value) for n, value in curves[names][["round", "value"]].values}
+            metrics = {name: float(v) for name, v in finals[names][["metric", "value"]].values}
+            summary = Summary(curve, metrics, row["note"] or None, row["diverged"])
+            records[row["key"]] = _Record(row["key"], row["trained_on"], summary)
+    return records
