@@ -210,7 +210,8 @@ def forest(rows: pd.DataFrame) -> Figure:
         for row in rows.itertuples()
     ]
     ax.set_yticks(rows.index, map(plain, labels), fontsize=8, ha="left")
-    ax.tick_params(axis="y", length=0, pad=330)
+    widest = max((label.get_window_extent().width for label in ax.get_yticklabels()), default=0)
+    ax.tick_params(axis="y", length=0, pad=widest * 72 / fig.dpi + 8)  # pixels to points
     for y in rows.index[::2]:
         ax.axhspan(y - 0.5, y + 0.5, color="#f4f4f4", zorder=0, linewidth=0)
     limits = ax.get_xlim()

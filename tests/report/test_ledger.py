@@ -4,7 +4,7 @@ import math
 
 import pandas as pd
 import pytest
-from fedlib.report.ledger import Claim, gap, ledger
+from fedlib.report.ledger import Claim, forest, gap, ledger
 
 
 def judge(gains, table="made_up", **options):
@@ -77,3 +77,14 @@ def test_a_claim_without_its_table_says_so():
 def test_the_published_effect_is_the_same_statistic_on_the_papers_table():
     claim = Claim("X", "", "", "dedes_table8", gap("Model Ensemble", "DENSE", partition="homo"))
     assert ledger([claim], {}).published[0] == pytest.approx(62.15 - 58.84)
+
+
+@pytest.mark.parametrize("text", ["Short", "MANY WIDE WORDS " * 4])
+def test_a_claims_text_ends_just_before_the_plot(text):
+    claim = Claim("X", text, "", "absent", gap("A", "B"), unit="% of weight")
+    figure = forest(ledger([claim], {}))
+    figure.draw_without_rendering()
+    (ax,) = figure.axes
+    label = ax.get_yticklabels()[0].get_window_extent()
+    assert label.x0 >= 0
+    assert 0 < ax.get_window_extent().x0 - label.x1 < figure.dpi / 4
