@@ -1,6 +1,7 @@
 """Go on with a long comparison of federations from its tables, where its cache is not at hand."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from io import BytesIO
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,10 +51,17 @@ def resumed(run: Run, jobs: Parts) -> Parts:
     print(f"Read {len(records)} of the {len(compared)} compared runs from {folder.name}.")
 
     for job, entry in zip(left, cache_entries(left), strict=True):
-        records[job] = _Record(entry.folder.name, entry.trained_on(), Summary.of(trained[job]))
+        summary = _as_in_a_csv(Summary.of(trained[job]))
+        records[job] = _Record(entry.folder.name, entry.trained_on(), summary)
     if compared:
         _report(run, {job: records[job] for job in compared})
     return results | {part: {job: records[job].summary for job in jobs[part]} for part in _COMPARED}
+
+
+def _as_in_a_csv(summary: Summary) -> Summary:
+    """With the digits that a table keeps, so that a new run can tie with one that was read."""
+    metrics = {name: float(f"{value:.10g}") for name, value in summary.metrics.items()}
+    return replace(summary, metrics=metrics)
 
 
 def _report(run: Run, records: Mapping[PersonalJob, _Record]) -> None:

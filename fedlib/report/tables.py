@@ -19,6 +19,7 @@ from fedlib.report.intervals import interval
 
 FORMAT = 1
 SETTING = ("dataset", "model", "partition", "clients", "m", "K")  # the columns that say what ran
+_MEASURED = ("pct", "points", "correlation")  # no counts, even when they happen to be whole
 
 
 def setting(frame: pd.DataFrame) -> str:
@@ -191,7 +192,8 @@ def _winners(tidy: pd.DataFrame, keys: list[str], guide: Guide) -> set[tuple[str
     rivals = tidy[tidy["metric"].isin(list(guide.best)) & ~tidy["method"].isin(guide.bounds)]
     signs = rivals["metric"].map(guide.best).map({"max": 1, "min": -1}).astype(float)
     names = [rivals[key].map(_label) for key in keys]
-    means = (signs * rivals["value"]).astype(float).groupby(names).mean().round(10).reset_index()
+    # Rounded, so that equal means tie even when their values were read from a CSV.
+    means = (signs * rivals["value"]).astype(float).groupby(names).mean().round(6).reset_index()
     scores = means.iloc[:, -1]
     contests = scores.groupby([means[key] for key in keys if key != "method"] or [0] * len(means))
     won = (scores == contests.transform("max")) & (contests.transform("nunique") > 1)
@@ -227,7 +229,7 @@ def _summary(group: pd.DataFrame, digits: int) -> str:
     if several or not all(isinstance(value, Real) for value in values):
         return ", ".join(dict.fromkeys(_cell(value, digits) for value in values))
     mean, low, _ = interval(values.astype(float).groupby(group["seed"], dropna=False).mean())
-    counted = (values % 1 == 0).all() and not str(group.iloc[0].get("metric")).endswith("pct")
+    counted = (values % 1 == 0).all() and not str(group.iloc[0].get("metric")).endswith(_MEASURED)
     places = 0 if counted and float(mean).is_integer() else digits
     spread = not math.isnan(low) and (places or low != mean)
     text = _numbers(places, mean, mean - low) if spread else _numbers(places, mean)

@@ -42,6 +42,13 @@ def test_pieces_give_the_tables_and_captions_of_one_run(compare, tmp_path):
         pd.testing.assert_frame_equal(ours, theirs, atol=1e-6)
 
 
+def test_a_new_run_ties_exactly_with_an_equal_one_that_was_read(compare, tmp_path):
+    given = {"model": "cnn", "seeds": 1, "samples": 70, "resume": tmp_path / "out"}
+    compare("out", methods="fedavg", **given)
+    compare("out", methods=["fedavg", "fedbn"], against="fedavg", **given)
+    assert pd.read_csv(tmp_path / "out/tables/pfedla_gains.csv").value.tolist() == [0]
+
+
 def test_numbers_that_came_from_other_settings_are_never_read(compare, tmp_path):
     given = {"methods": "local", "seeds": 1, "resume": tmp_path / "out"}
     compare("out", **given)

@@ -38,6 +38,19 @@ def test_a_mean_and_its_spread_share_one_precision(values, text):
     assert Table.of("t", frame, "", ["row"], "metric", digits=1).body == [["a", text]]
 
 
+@pytest.mark.parametrize(("metric", "text"), [("gain_points", "8.0"), ("team_size", "8")])
+def test_only_a_count_loses_its_decimals(metric, text):
+    frame = pd.DataFrame([{"row": "a", "metric": metric, "seed": 0, "value": 8.0}])
+    assert Table.of("t", frame, "", ["row"], "metric", digits=1).body == [["a", text]]
+
+
+def test_means_that_differ_only_by_a_csvs_rounding_are_both_bold():
+    values = {"A": [85.33333333, 86], "B": [85.66666667, 85.66666667], "C": [85, 86]}
+    frame = pd.DataFrame(values).rename_axis("seed").reset_index().melt("seed", var_name="method")
+    table = Table.of("t", frame.assign(metric="accuracy_pct"), "", ["method"], "metric")
+    assert table.best == [[0, 1], [1, 1]]
+
+
 def test_a_caption_names_what_was_used():
     frame = pd.DataFrame({"dataset": "digits", "m": 10, "K": [5.0, None], "seed": [1, 0]})
     assert report.setting(frame) == "digits; m = 10; K = 5; seeds 0, 1"
