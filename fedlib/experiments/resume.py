@@ -17,6 +17,7 @@ from fedlib.runs.compute import cache_entries
 from fedlib.runs.keys import key
 
 _COMPARED = ("few", "many")
+_READ = (*_COMPARED, "kept_layers")  # one k of that sweep is the compared HeurpFedLA
 _RUNS, _FINAL = "pfedla_runs", "pfedla_final"
 _NAMES = ["dataset", "model", "partition", "clients", "participation", "method", "seed"]
 
@@ -32,30 +33,31 @@ class _Record(NamedTuple):
 def resumed(run: Run, jobs: Parts) -> Parts:
     """Like `run.compute(jobs)`, but reads the runs that the folder in `resume` has reported.
 
-    Only the parts `few` and `many` are read. A run must still have the cache key that it had then,
-    so other settings, data or training code train it anew.
+    Only the runs of the parts `few` and `many` are read, also where the sweep of k repeats them. A
+    run must still have its cache key, so other settings, data or training code train it anew.
     """
     folder = Path(run.parameters["resume"]).expanduser()
     reported = _read(Folder(folder, manifest.read(folder)))
     compared = list(dict.fromkeys(job for part in _COMPARED for job in jobs[part]))
     records = {
         job: reported[name]
-        for job in compared
+        for part in _READ
+        for job in jobs[part]
         for name in (key(job, "cpu"), key(job, "cuda"))
         if job.cacheable() and name in reported
     }
-    left = {job: job for job in compared if job not in records}
-    others = {part: group for part, group in jobs.items() if part not in _COMPARED}
+    left = {job: job for part in _READ for job in jobs[part] if job not in records}
+    others = {part: group for part, group in jobs.items() if part not in _READ}
     trained, results = run.compute([left, others])
     run.note_data(records)
-    print(f"Read {len(records)} of the {len(compared)} compared runs from {folder.name}.")
+    print(f"Read {len(records)} runs from {folder.name}, which lacked {len(left)}.")
 
     for job, entry in zip(left, cache_entries(left), strict=True):
         summary = _as_in_a_csv(Summary.of(trained[job]))
         records[job] = _Record(entry.folder.name, entry.trained_on(), summary)
     if compared:
         _report(run, {job: records[job] for job in compared})
-    return results | {part: {job: records[job].summary for job in jobs[part]} for part in _COMPARED}
+    return results | {part: {job: records[job].summary for job in jobs[part]} for part in _READ}
 
 
 def _as_in_a_csv(summary: Summary) -> Summary:

@@ -49,6 +49,19 @@ def test_a_new_run_ties_exactly_with_an_equal_one_that_was_read(compare, tmp_pat
     assert pd.read_csv(tmp_path / "out/tables/pfedla_gains.csv").value.tolist() == [0]
 
 
+def test_the_sweep_of_k_reads_the_compared_run_and_leaves_it_to_be_read(compare, tmp_path):
+    given = {"methods": "heurpfedla", "seeds": 1, "resume": tmp_path / "pieces"}
+    compare("pieces", **given)
+    assert compare("pieces", **given, parts="kept_layers")["trained"] == 1
+    assert compare("whole", seeds=1, parts="kept_layers")["trained"] == 2
+    ours, theirs = (
+        pd.read_csv(tmp_path / name / "tables/pfedla_main_table3.csv")
+        for name in ("pieces", "whole")
+    )
+    pd.testing.assert_frame_equal(ours, theirs, atol=1e-6)
+    assert compare("pieces", **given)["trained"] == 0
+
+
 def test_numbers_that_came_from_other_settings_are_never_read(compare, tmp_path):
     given = {"methods": "local", "seeds": 1, "resume": tmp_path / "out"}
     compare("out", **given)
