@@ -10,8 +10,10 @@ import pandas as pd
 import pytest
 import yaml
 from cells import Session, skip_rendering
+from scipy.stats import spearmanr
 
 from fedlib.errors import InputError
+from fedlib.experiments import papers
 from fedlib.experiments.papers import GUIDE
 from fedlib.runs import manifest
 from fedlib.runs.notebook import all_notebooks, find
@@ -197,3 +199,21 @@ def test_the_ledger_judges_the_reading_that_validation_prefers_whatever_test_dat
     Session(find("15"), out=tmp_path).run()
     row = pd.read_csv(tmp_path / "tables" / "claims.csv").set_index("id").loc["P1a-many"]
     assert (row.claim, row.effect) == ("With many clients pFedLA (uploads) ends above Local", -5)
+
+
+def test_an_order_is_correlated_with_the_papers_only_among_three_methods(tmp_path, monkeypatch):
+    def as_if_on_digits(id, published=papers.published):
+        return published(id).replace({"dataset": {"FashionMNIST": "Digits"}})
+
+    def order(*methods):
+        given = {"clients": 10, "parts": "few", "partitions": "split1", "seeds": 1}
+        Session(find("09"), out=tmp_path, methods=["local", *methods], **given).run()
+        return pd.read_csv(tmp_path / "tables" / "pfedla_main_order.csv").value.item()
+
+    monkeypatch.setattr(papers, "published", as_if_on_digits)
+    assert pd.isna(order("pfedla", "fedavg"))
+    correlation = order("pfedla", "fedavg", "fedrep")
+    final = pd.read_csv(tmp_path / "tables" / "pfedla_final.csv")
+    ours = final.query("metric == 'accuracy_pct'").set_index("method").value
+    rising = ["FedAvg", "FedRep", "pFedLA"]  # in the paper's Table 1
+    assert correlation == pytest.approx(spearmanr(ours[rising], [1, 2, 3]).statistic)
