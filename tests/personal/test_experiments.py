@@ -238,6 +238,17 @@ def test_curves_and_the_final_table_agree_on_the_means():
     assert tidy.caption("", results).endswith("diverged updates of clients 1.")
 
 
+def test_a_caption_names_the_federations_that_have_fewer_seeds():
+    def caption(*runs):
+        cases = [replace(CASE, clients=clients, seed=seed) for clients, seed in runs]
+        jobs = [PersonalJob(case, make_method("local")) for case in cases]
+        return tidy.caption("", dict.fromkeys(jobs, history([1], [1])))
+
+    assert caption((4, 0), (4, 1), (8, 0)).endswith("taking part. With 8 clients, only seed 0.")
+    assert caption((4, 0), (4, 1), (8, 0), (8, 1)).endswith("taking part.")
+    assert "only" not in caption()
+
+
 def test_agreement_leaves_the_diagonal_out_of_the_correlation():
     distance = abs(np.subtract.outer(range(4), range(4)))
     by_distance = np.array([[0.5, 0.2, 0.1, 0.05], [0.5, 0.05, 0.1, 0.2], [0.25] * 4])

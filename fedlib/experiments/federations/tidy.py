@@ -141,7 +141,13 @@ def caption(text: str, results: Summaries) -> str:
         f"with {case.participation:.0%} taking part"
         for case in (job.case for job in results)
     )
-    return " ".join([text, f"{setting(frame)}; {' or '.join(schedules)}.", *remarks(results)])
+    used = f"{setting(frame)}; {' or '.join(schedules)}."
+    fewer_seeds = [
+        f"With {clients} clients, only {setting(runs[['seed']])}."
+        for clients, runs in (frame.groupby("clients") if results else ())
+        if runs.seed.nunique() < frame.seed.nunique()
+    ]
+    return " ".join([text, used, *fewer_seeds, *remarks(results)])
 
 
 def weights(results: Results) -> pd.DataFrame:
