@@ -51,6 +51,19 @@ def test_the_pfedla_table():
     assert printed("Test accuracy (%)") == expected
 
 
+def test_the_table_of_100_clients():
+    cell = "dataset == 'FashionMNIST' and clients == 100 and metric == 'accuracy_pct'"
+    tables = {
+        "Ours": measured("paper-cpu", "pfedla_final").query(cell),
+        "Published": published("pfedla_main_table1").query(cell),
+    }
+    expected = {}
+    for row, table in tables.items():
+        texts = dict(zip(table.method, table.value.map("{:.1f}".format), strict=True))
+        expected |= {(row, method): texts.get(method, "n/a") for method in tables["Ours"].method}
+    assert printed("With 100 clients (%)") == expected
+
+
 def test_the_ledgers_summary():
     counts = measured("standard", "claims").verdict.value_counts()
     summary = "{holds} rows that hold, {contradicted} contradicted and {undecided} undecided"
