@@ -43,9 +43,10 @@ notebooks: setup
 	$(BIN)/fedlib reproduce --profile quick --keep-outputs $(ARGS)
 
 report: setup
+	private=$$(mktemp -d) && trap 'rm -r "$$private"' EXIT && \
 	$(BIN)/python -m nbconvert notebooks/report/report.ipynb --execute --to html --no-input \
 		--template-file notebooks/report/page.html.j2 --output-dir "$(REPORT_DIR)" \
-		--KernelManager.transport=ipc --KernelManager.ip=$$(mktemp -d)/kernel
+		--KernelManager.transport=ipc --KernelManager.ip="$$private/kernel"
 
 figures:
 	cp results/paper-cpu/figures/pfedla_protocols_cells.png figures

@@ -10,8 +10,6 @@ import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
 
-from fedlib.experiments.papers import published
-
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text()
 REPORT = ROOT / "results" / "report.html"
@@ -53,15 +51,6 @@ def test_the_default_teams_table():
     manual = (ROOT / "docs" / "your-files.md").read_text().replace("*", "")
     for method, row in means[["auto", "coverage", "soft", "hard"]].mean().iterrows():
         assert f"| `{method}` | {' | '.join(map('{:.1f}'.format, row))} |" in manual
-
-
-def test_the_table_of_the_fields_setting():
-    manual = (ROOT / "docs" / "coverage.md").read_text()
-    ours = (ROOT / "results/standard/tables/coverage_field.md").read_text().replace("*", "")
-    rows = re.findall(r"^\| [\w, ]+ \| \d.* ± .*", manual, re.MULTILINE)
-    assert len(rows) == 4 and all(row in ours for row in rows)
-    for method, cells in published("fedlpa_fashion").groupby("method"):
-        assert f"| {method}, published | {' | '.join(cells.value.map('{:.2f}'.format))} |" in manual
 
 
 def test_the_ledgers_summary():

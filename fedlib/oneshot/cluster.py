@@ -1,4 +1,4 @@
-"""DeDES step 5: cluster the models, given the squared distances between them."""
+"""DeDES step 3: cluster the models, given the squared distances between them."""
 
 from typing import Literal, get_args
 

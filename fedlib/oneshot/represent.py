@@ -1,4 +1,4 @@
-"""DeDES steps 2 to 4: from the models' parameters to the distances between models."""
+"""DeDES step 2: from the models' parameters to the distances between models."""
 
 from collections.abc import Hashable, Sequence
 from typing import Literal

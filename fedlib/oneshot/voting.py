@@ -1,4 +1,4 @@
-"""DeDES step 7: each member adds its weight to the one class that it predicts."""
+"""DeDES's vote: each member adds its weight to the one class that it predicts."""
 
 from collections.abc import Callable
 

@@ -49,20 +49,21 @@ def read_market_csv(market: Path) -> list[Entry]:
         f"{source}, row {line}" + f" ({file:.200})" * bool(file)
         for line, file in rows["file"].items()
     ]
-    percent = "%" in cells.columns[list(rows).index("score")]
-    scores = _scores(dict(zip(places, rows["score"], strict=True)), percent)
     # The scores show whether this file's "1.000" is one or a thousand.
     marks = set("".join(rows["score"])) & set(".,")
     mark = marks.pop() if len(marks) == 1 else "." if delimiter == "," else None
-    entries, seen = [], dict[Path, object]()
+    paths, sizes, seen = [], [], dict[Path, object]()
     for place, (line, row) in zip(places, rows.iterrows(), strict=True):
         with naming(place):
-            path = _checkpoint(source.parent, row["file"])
+            paths.append(path := _checkpoint(source.parent, row["file"]))
             if (first := seen.setdefault(path.resolve(), line)) != line:
                 raise InputError(f"this checkpoint is a duplicate of row {first}. List it once.")
-            size = _size(row["size"], mark)
-        entries.append(Entry(row["file"], path, scores[place], size, row.get("architecture", "")))
-    return entries
+            sizes.append(_size(row["size"], mark))
+    # Scores are judged together, so only once each row is known to be a model, and not a total.
+    percent = "%" in cells.columns[list(rows).index("score")]
+    scores = _scores(dict(zip(places, rows["score"], strict=True)), percent)
+    architectures = rows.get("architecture", [""] * len(rows))
+    return list(map(Entry, rows["file"], paths, scores, sizes, architectures))
 
 
 def _number(text: str, mark: str | None) -> Decimal | None:
@@ -70,7 +71,7 @@ def _number(text: str, mark: str | None) -> Decimal | None:
     return None if plain is None else Decimal(plain)
 
 
-def _scores(texts: dict[str, str], percent: bool) -> dict[str, float]:
+def _scores(texts: dict[str, str], percent: bool) -> list[float]:
     """Each place's score as a fraction. Decimals make 0.93, 93 and 93% the very same float."""
     fractions, percentages = {}, {}
     for place, text in texts.items():
@@ -92,7 +93,8 @@ def _scores(texts: dict[str, str], percent: bool) -> dict[str, float]:
                 f"{place}: other scores are percentages, so {value} is unclear. Write {value}% or "
                 f"{value.scaleb(2):f}%."
             )
-    return {place: float(value) for place, value in (fractions | percentages).items()}
+    values = fractions | percentages
+    return [float(values[place]) for place in texts]
 
 
 def _size(text: str, mark: str | None) -> int:

@@ -85,6 +85,12 @@ def test_a_bad_file_is_named(read, text, message):
         read(text)
 
 
+@pytest.mark.parametrize("summary", ["Total,1.505,1280", "Total,,1280", "Mean,0.7525,640"])
+def test_a_summary_row_is_blamed_and_no_other(read, summary):
+    with pytest.raises(InputError, match=r"row 4 \((Total|Mean)\).*remove the row"):
+        read(f"file,score,size\na.pt,0.93,1200\nbé.pt,0.575,80\n{summary}")
+
+
 def test_a_folder_without_one(tmp_path):
     with pytest.raises(InputError, match=r"market.csv is missing.*file, score, size"):
         market_csv.read_market_csv(tmp_path)
