@@ -5,10 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from fedlib.cohort import Network
+from fedlib.data import load_dataset
 from fedlib.experiments.distillation import DenseJob
 from fedlib.experiments.federations import FederationCase, PersonalJob, tuned_method
 from fedlib.experiments.markets import MarketJob, layer_names
 from fedlib.experiments.profile import load_profile
+from fedlib.models import build
 from fedlib.runs.compute import compute
 from fedlib.seeds import stream
 
@@ -39,7 +42,6 @@ def noise(tmp_path_factory):
 
 def one_step(dataset, model):
     training = SECTION.training.model_dump() | {"epochs": 1, "samples": 5, "test_images": 2}
-    training["checkpoints"] = model == PAPER.dense.model  # so that DENSE's test shares its market
     layers = tuple(name for name in layer_names(model) if name != "last_layer")
     return MarketJob(dataset, 0, "homo", 2, model, layers=layers, **training)
 
@@ -49,19 +51,16 @@ def one_step(dataset, model):
     sorted({(model, colour(setup.dataset)) for setup in SETUPS for model in setup.model}),
 )
 def test_each_architecture_makes_a_market(noise, model, is_colour):
+    data = load_dataset(noise[is_colour])
+    net = Network(build(model, data.shape, 10, stream(0)), data.images(np.arange(2)))
+    assert net.stacked, net.why_not_stacked
     (market,), _ = compute([one_step(noise[is_colour], (model,))])
     assert len(market.dedes(1, stream(0)).team) == 1
     assert (len(market), set(market.averages)) == (2, {"FedAvg", "MeanAvg"})
 
 
-def test_an_architecture_that_cannot_be_stacked_would_fail_here(noise, monkeypatch):
-    monkeypatch.setattr("fedlib.cohort.Network._stack", lambda self, probe: "it branches")
-    with pytest.raises(UserWarning, match="one client at a time"):
-        compute([one_step(noise[False], ("lenet",))])
-
-
 def test_dense_distils_its_architecture(noise):
-    market = one_step(noise[True], PAPER.dense.model)
+    market = replace(one_step(noise[True], PAPER.dense.model), checkpoints=True)
     (result,), _ = compute(
         [DenseJob(market, replace(PAPER.dense.recipe, rounds=1, steps=1, batch=2))]
     )
