@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
@@ -52,6 +53,8 @@ def executor(jobs: int, long: bool, user_code: object = None) -> Iterator[Execut
     elif (count > 1 and (long or _started)) or (count and device_kind() == "cuda"):
         env = os.environ | ONE_THREAD | {"FEDLIB_CODE": repr((user_code, Path.cwd(), sys.path))}
         start = {"initializer": machine.start_worker, "initargs": (os.getpid(),), "env": env}
+        # loky replaces a worker that has grown by 300 MB, as loading a dataset can make it.
+        warnings.filterwarnings("ignore", "A worker stopped while some jobs")
         try:
             with machine.deaf_children():
                 _started[:] = [get_reusable_executor(count, timeout=_IDLE_SECONDS, **start)]

@@ -48,6 +48,18 @@ def test_workers_are_replaced_once_a_users_code_has_changed(two_workers):
     assert not seen[0] & seen[1]
 
 
+def test_a_worker_that_has_grown_is_replaced_in_silence(two_workers, recwarn):
+    def grow():
+        os.kept = b"x" * 400_000_000  # as a dataset would be kept
+        time.sleep(1.1)  # loky looks at most once a second
+        return os.getpid()
+
+    with workers.executor(2, long=True) as pool:
+        jobs = [pool.submit(grow) for _ in range(5)]
+        assert len({job.result() for job in jobs}) > 2
+    assert not [each for each in recwarn if "worker" in str(each.message)]
+
+
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 def test_ctrl_c_with_jobs_waiting_ends_the_workers_in_silence(two_workers, capfd):
     with pytest.raises(KeyboardInterrupt), workers.executor(2, long=True) as pool:
