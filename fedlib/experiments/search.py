@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from statistics import fmean
+from typing import get_type_hints
 
 import numpy as np
 
@@ -136,7 +137,8 @@ def _next(method: Method, space: Space, trials: Sequence[TuningTrial], name: str
 def _within(method: Method, key: str, value: float) -> float:
     (spec,) = (spec for spec in fields(method) if spec.name == key)
     low, high = spec.metadata.get("range", (0, math.inf))
-    return min(max(value, low), high)
+    value = min(max(value, low), high)
+    return round(value) if get_type_hints(type(method))[key] in (int, int | None) else value
 
 
 def _rounded(value: float) -> float:

@@ -113,6 +113,13 @@ def test_a_range_whose_edge_wins_is_widened_and_the_rate_is_tuned_too():
     assert best(trials, "ditto").settings == pytest.approx({"lam": 60, "lr": 0.03}, rel=0.1)
 
 
+def test_whole_settings_are_tried_at_whole_values_and_rates_are_not():
+    methods = {"fedrep": make_method("fedrep", body_epochs=1), "ditto": make_method("ditto", lam=1)}
+    trials = searched(methods, {"lr": 0.05}, 4)
+    assert [trial.settings["body_epochs"] for trial in trials[:4]] == [1, 2, 5, 10]
+    assert [trial.settings["lam"] for trial in trials[4:]] == [0.03, 0.139, 0.646, 3]
+
+
 @pytest.mark.filterwarnings("ignore:.*at the edge")
 def test_every_method_gets_the_same_number_of_distinct_trials():
     trials = searched({name: make_method(name) for name in METHODS}, {"lr": 0.05}, 8)

@@ -42,6 +42,11 @@ class FedRep(Method):
         models[:, now.federation.head(self.label)] = state["head"][now.index]
         return models
 
+    def search_space(self, clients: int, rounds: int) -> dict[str, tuple[float, float]]:
+        # A body with a schedule of its own, such as the official one epoch, may learn too slowly.
+        schedule = {"body_epochs": (1.0, 10.0)} if self.body_epochs else {}
+        return schedule | super().search_space(clients, rounds)
+
     def work(self, train: float, epochs: int, batch_size: int) -> tuple[float, float]:
         return train * sum(
             epochs if e is None else e for e in (self.head_epochs, self.body_epochs)
