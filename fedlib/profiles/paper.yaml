@@ -48,11 +48,10 @@ personal:
   client_images: {emnist-digits: 100, fashion-mnist: 100, cifar10: 300, cifar100: 300}
   calibration: [35, 70, 140, 280]
   origin: >-
-    Settings are the published ones, else the baselines' own defaults. The hypernetwork rate and a
-    client's size are unpublished: we chose the rate on validation data of FashionMNIST with 10
-    clients, and inferred the size.
+    Settings are the published ones, else the baselines' own defaults. Unpublished rates and FedRep's
+    body epochs had four trials each, on validation data of FashionMNIST with 10 clients. We inferred
+    a client's size.
   fixed:
-    per-fedavg: {meta_lr: 0.001}
     per-fedavg-hf: {meta_lr: 0.001}
     pfedhn: {lr: 0.005}
     fedrep: {head_epochs: 10, body_epochs: 1}
@@ -64,18 +63,25 @@ personal:
     tuned:
       pfedla: {hyper_lr: 1.5}
       heurpfedla: {hyper_lr: 1.5}
+      fedavg-ft: {finetune: 0.5}
+      per-fedavg: {meta_lr: 0.03}
+      fedrep: {body_epochs: 1}
   many:
     clients: 100
     participation: 0.1
     rounds: 2500
     epochs: 20
     evaluations: 50
-    # The same rate per mixed model, since a logit's gradient is proportional to its weight.
+    # As with 10 clients. The hypernetwork has the same rate per mixed model, since a logit's
+    # gradient is proportional to its weight.
     tuned:
       pfedla: {hyper_lr: 15.0}
       heurpfedla: {hyper_lr: 15.0}
       pfedla-topm: {hyper_lr: 1.5}
       pfedla-uploads: {hyper_lr: 1.5}
+      fedavg-ft: {finetune: 0.5}
+      per-fedavg: {meta_lr: 0.03}
+      fedrep: {body_epochs: 1}
   heatmap:
     clients: 8
     rounds: 600

@@ -174,12 +174,15 @@ def test_the_settings_are_the_winners_of_the_recorded_trials(name):
         assert getattr(section, row.scale).tuned[row.method] == settings
 
 
-def test_the_published_settings_get_the_hypernetwork_rate_that_validation_chose():
+def test_unpublished_settings_are_those_that_four_trials_at_the_published_rate_chose():
     trials = pd.read_csv(ROOT / "results" / "studies" / "pfedla-tuning-paper-cpu.csv")
-    winner = trials.settings[trials.validation_pct.idxmax()]
     profile = load_profile("paper-cpu")
-    method = tuned_method(profile, profile.personal.few, "fashion-mnist", "pfedla")
-    assert winner == f"hyper_lr={method.hyper_lr} lr={method.lr}"
+    assert {*trials.method, "heurpfedla"} == {*profile.personal.few.tuned}
+    for name, own in trials.groupby("method"):
+        method = tuned_method(profile, profile.personal.few, "fashion-mnist", name)
+        ((key, value),) = profile.personal.few.tuned[name].items()
+        assert own.settings[own.validation_pct.idxmax()] == f"{key}={value:g} lr={method.lr}"
+        assert len(own) == 4 and own.settings.str.endswith(" lr=0.005").all()
 
 
 @pytest.mark.parametrize(
