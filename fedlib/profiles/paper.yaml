@@ -91,7 +91,8 @@ personal:
       pfedla: {hyper_lr: 1.5}
 
 # Ours. Higher rates cover the published schedule's ground in far fewer epochs, and notebook 17
-# checks where they end. Local's clients never meet, so all can train at once.
+# checks where they end. Local's clients never meet, so all can train at once. Per-FedAvg gets
+# twice FedAvg's rounds, since each of its updates takes two batches.
 protocols:
   swapped: mnist
   pool: 70
@@ -100,12 +101,12 @@ protocols:
   schedules:
     - {clients: 10, method: fedavg, rounds: 300, rounds_if_larger: 100, settings: {lr: 0.1}}
     - {clients: 10, method: local, rounds: 60, rounds_if_larger: 30, settings: {lr: 0.1}}
-    - {clients: 10, method: per-fedavg, rounds: 240, rounds_if_larger: 50,
-       settings: {lr: 0.005, meta_lr: 0.03}}
+    - {clients: 10, method: per-fedavg, rounds: 600, rounds_if_larger: 200,
+       settings: {lr: 0.005, meta_lr: 0.1}}
     - {clients: 10, method: pfedla, rounds: 300, rounds_if_larger: 100, settings: {lr: 0.1, hyper_lr: 1.5}}
     - {clients: 100, participation: 0.1, method: fedavg, rounds: 700, rounds_if_larger: 150, settings: {lr: 0.1}}
     - {clients: 100, method: local, rounds: 60, rounds_if_larger: 15, settings: {lr: 0.1}}
-    - {clients: 100, participation: 0.1, method: per-fedavg, rounds: 500, rounds_if_larger: 100,
+    - {clients: 100, participation: 0.1, method: per-fedavg, rounds: 1400, rounds_if_larger: 300,
        settings: {lr: 0.005, meta_lr: 0.1}}
     - {clients: 100, participation: 0.1, method: pfedla-topm, rounds: 1000, rounds_if_larger: 250,
        settings: {lr: 0.1, hyper_lr: 1.5}}
