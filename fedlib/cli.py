@@ -141,8 +141,7 @@ def notebooks(folder: Path) -> None:
 
 def _configure_kernels(scheduler: str | None) -> None:
     """Kernels inherit this. Their jobs fill the cores, so each needs only one thread."""
-    defaults = ONE_THREAD | {"TQDM_MININTERVAL": "1" if sys.stderr.isatty() else "30"}
-    os.environ.update(defaults | os.environ)
+    os.environ.update(ONE_THREAD | os.environ)
     if scheduler:
         os.environ["FEDLIB_SCHEDULER"] = scheduler
 
@@ -150,6 +149,7 @@ def _configure_kernels(scheduler: str | None) -> None:
 def main() -> None:
     """Exit with 2 for bad input, 1 for a failure and 130 for Ctrl-C, each with one message."""
     plain_warnings()
+    os.environ.setdefault("TQDM_MININTERVAL", "1" if sys.stderr.isatty() else "30")  # for logs
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         code = cli(standalone_mode=False)

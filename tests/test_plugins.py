@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -116,7 +117,7 @@ def test_a_selector_sees_only_uploads_and_its_team_is_checked(mine):
             selector(lambda *_, team=team: team)(market, 2, stream(0))
 
 
-def test_tune_then_sweep_a_plug_ins_setting_on_workers(mine, tmp_path):
+def test_tune_then_sweep_a_plug_ins_setting_on_workers(mine, tmp_path, capfd):
     def fedlib(*arguments):
         command = [sys.executable, "-m", "fedlib.cli", *arguments]
         env = os.environ | {"FEDLIB_WORKERS": "2"}
@@ -124,7 +125,10 @@ def test_tune_then_sweep_a_plug_ins_setting_on_workers(mine, tmp_path):
 
     blend = "my ideas.py:Blend"
     changes = ["-p", "partitions", "noniid-lds", "-p", "alpha", "0.1", "--trials", "trials.csv"]
+    began = time.monotonic()
     tuned = fedlib("tune", "--scale", "few", "--method", blend, "--method", "local", *changes)
+    # A log gets each of the five bars as it opens and closes, and otherwise twice a minute.
+    assert capfd.readouterr().err.count("so far") <= 10 + (time.monotonic() - began) / 30
     (tmp_path / "mine.yaml").write_text(tuned)
     section, trials = yaml.safe_load(tuned)["personal"], pd.read_csv(tmp_path / "trials.csv")
     assert (section["partitions"], section["few"]["alpha"]) == (["noniid-lds"], 0.1)
