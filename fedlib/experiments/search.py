@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from statistics import fmean
-from typing import get_type_hints
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from fedlib.personal import Method, summarise
 
 BUDGET = 8
 _FIRST = 4  # trials spread over the range of a method's first setting
+_WHOLE = (int, int | None, "int", "int | None")  # a postponed annotation is a string
 
 Candidate = dict[str, float]  # values for some of a method's settings
 Space = Mapping[str, tuple[float, float]]
@@ -138,7 +138,7 @@ def _within(method: Method, key: str, value: float) -> float:
     (spec,) = (spec for spec in fields(method) if spec.name == key)
     low, high = spec.metadata.get("range", (0, math.inf))
     value = min(max(value, low), high)
-    return round(value) if get_type_hints(type(method))[key] in (int, int | None) else value
+    return round(value) if spec.type in _WHOLE else value
 
 
 def _rounded(value: float) -> float:

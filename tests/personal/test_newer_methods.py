@@ -120,6 +120,27 @@ def test_whole_settings_are_tried_at_whole_values_and_rates_are_not():
     assert [trial.settings["lam"] for trial in trials[4:]] == [0.03, 0.139, 0.646, 3]
 
 
+def test_a_plug_in_whose_annotations_are_never_evaluated_can_be_tuned(tmp_path):
+    (tmp_path / "late.py").write_text(
+        """from __future__ import annotations
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+from fedlib.personal.methods.local import Local
+if TYPE_CHECKING:
+    from torch import Tensor
+
+@dataclass(frozen=True, kw_only=True)
+class Late(Local):
+    label = "Late"
+    search = {"steps": (1, 10)}
+    steps: int = 3
+    mask: Tensor | None = None
+"""
+    )
+    trials = searched({"late": make_method(f"{tmp_path / 'late.py'}:Late")}, {"steps": 5}, 4)
+    assert [trial.settings["steps"] for trial in trials] == [1, 2, 5, 10]
+
+
 @pytest.mark.filterwarnings("ignore:.*at the edge")
 def test_every_method_gets_the_same_number_of_distinct_trials():
     trials = searched({name: make_method(name) for name in METHODS}, {"lr": 0.05}, 8)
