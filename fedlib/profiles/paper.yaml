@@ -65,6 +65,7 @@ personal:
       heurpfedla: {hyper_lr: 1.5}
       fedavg-ft: {finetune: 0.5}
       per-fedavg: {meta_lr: 0.03}
+      pfedhn: {hyper_lr: 0.00965}
       fedrep: {body_epochs: 1}
   many:
     clients: 100
@@ -81,6 +82,7 @@ personal:
       pfedla-uploads: {hyper_lr: 1.5}
       fedavg-ft: {finetune: 0.5}
       per-fedavg: {meta_lr: 0.03}
+      pfedhn: {hyper_lr: 0.00965}
       fedrep: {body_epochs: 1}
   heatmap:
     clients: 8
