@@ -13,7 +13,7 @@ from fedlib.cohort import Network, Pool
 from fedlib.data import load_dataset, partition
 from fedlib.models import build
 from fedlib.oneshot import dedes
-from fedlib.oneshot.coverage import select_by_coverage
+from fedlib.oneshot.coverage import coverage_vote, select_by_coverage
 from fedlib.oneshot.shares import estimate_shares, smoothed_counts
 from fedlib.oneshot.timing import run_team, run_team_lazily
 from fedlib.oneshot.training import train_clients
@@ -24,8 +24,9 @@ CLASSES, FEATURES = 62, 512  # ResNet-18's last layer on FEMNIST: 31,806 values 
 
 
 def measure(m: int = 3597, K: int = 100, members: int = 100) -> list[dict]:
-    """One row for DeDES, one for coverage, and one for the vote on each of two partitions."""
-    return [*selection(m, K), *(voting(scheme, members) for scheme in ("iid-dq", "noniid-lds"))]
+    """A row each for DeDES, Coverage's team, its vote, and the lazy vote on two partitions."""
+    lazy = [voting(scheme, members) for scheme in ("iid-dq", "noniid-lds")]
+    return [*selection(m, K), combining(), *lazy]
 
 
 def selection(m: int, K: int) -> list[dict]:
@@ -71,6 +72,23 @@ def inertia(rows: np.ndarray, labels: np.ndarray) -> float:
     """What k-means minimises: the squared distances from rows to their cluster's mean."""
     clusters = (rows[labels == c] for c in np.unique(labels))
     return sum(len(members) * float(members.var(axis=0).sum()) for members in clusters)
+
+
+@torch.no_grad()
+def combining(members: int = 10) -> dict:
+    """Coverage's own part of a vote. It takes 30 steps whatever the weights, so none is trained."""
+    data = load_dataset("fashion-mnist")
+    team = [build("lenet", data.shape, data.classes, stream(0, i)).eval() for i in range(members)]
+    batches = data.images(np.arange(10_000)).split(256)
+    heads = [[*member.parameters()][-2:] for member in team]
+    logits, baseline = timed(lambda: torch.stack([torch.cat([*map(m, batches)]) for m in team]))
+
+    def combine() -> torch.Tensor:
+        counts = smoothed_counts(estimate_shares(*zip(*heads, strict=True)), [7000] * members)
+        return coverage_vote(logits.softmax(dim=-1), counts)
+
+    work = f"Coverage's shares and vote, {members} LeNets, 10,000 images"
+    return row(work, "Running the members", baseline, timed(combine)[1], None, "untrained members")
 
 
 def voting(scheme: str, members: int) -> dict:
