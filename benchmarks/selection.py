@@ -25,8 +25,8 @@ CLASSES, FEATURES = 62, 512  # ResNet-18's last layer on FEMNIST: 31,806 values 
 
 def measure(m: int = 3597, K: int = 100, members: int = 100) -> list[dict]:
     """A row each for DeDES, Coverage's team, its vote, and the lazy vote on two partitions."""
-    lazy = [voting(scheme, members) for scheme in ("iid-dq", "noniid-lds")]
-    return [*selection(m, K), combining(), *lazy]
+    schemes = ("iid-dq", "noniid-lds")
+    return [*selection(m, K), combining(), *(voting(scheme, members) for scheme in schemes)]
 
 
 def selection(m: int, K: int) -> list[dict]:
