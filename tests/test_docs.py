@@ -49,8 +49,10 @@ def test_the_report_needs_no_network_and_every_link_opens():
 def test_the_default_teams_table():
     means = pd.read_csv(ROOT / "benchmarks/results/default-select.csv").groupby("method")
     manual = (ROOT / "docs" / "your-files.md").read_text().replace("*", "")
-    for method, row in means[["auto", "coverage", "soft", "hard"]].mean().iterrows():
-        assert f"| `{method}` | {' | '.join(map('{:.1f}'.format, row))} |" in manual
+    table = means[["auto", "hard"]].mean().sort_values("auto", ascending=False).T
+    assert f"| Vote | `{'` | `'.join(table.columns)}` |" in manual
+    for vote, row in table.iterrows():
+        assert f"| `{vote}` | {' | '.join(map('{:.1f}'.format, row))} |" in manual
 
 
 def test_the_ledgers_summary():
