@@ -7,14 +7,19 @@ from fedlib import plugins
 from fedlib.errors import InputError
 
 if TYPE_CHECKING:
-    from fedlib.userfiles import Team, personalize, predict, select
+    from fedlib.userfiles.clients import personalize
+    from fedlib.userfiles.prediction import predict
+    from fedlib.userfiles.selection import select
+    from fedlib.userfiles.team import Team
 
 __all__ = ["InputError", "Team", "personalize", "predict", "select"]
+_HOMES = {"Team": "team", "personalize": "clients", "predict": "prediction", "select": "selection"}
 
 plugins.install()
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    # Imported on first use, so that `fedlib --help` does not wait for PyTorch.
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("fedlib.userfiles"), name)
+    return getattr(import_module(f"fedlib.userfiles.{_HOMES[name]}"), name)

@@ -76,7 +76,7 @@ def test_two_plug_ins_with_one_label_are_refused(tmp_path):
 def test_a_caption_says_tuned_only_of_methods_that_were():
     def origin(**given):
         given |= {"profile": "quick", "dataset": "digits"}
-        return find("09").resolve(given).personal.origin_of_compared()
+        return find("09").listing(given).profile.personal.origin_of_compared()
 
     tuned = "Settings were tuned on validation data of FashionMNIST."
     assert origin() == tuned

@@ -25,6 +25,7 @@ each_notebook = pytest.mark.parametrize("notebook", all_notebooks(), ids=lambda 
 @pytest.fixture(autouse=True)
 def _quickly(monkeypatch):
     skip_rendering(monkeypatch)
+    monkeypatch.setattr("fedlib.userfiles.training.MAX_ROUNDS", 4)  # nbval trains until done
 
 
 def tables(folder):
@@ -112,9 +113,9 @@ def test_every_cell_can_be_run_again_after_the_later_ones(notebook, tmp_path):
 @pytest.mark.parametrize(("profile", "K"), [("quick", 20), ("standard", 50)])
 def test_a_profiles_own_team_size_can_be_passed(profile, K):
     parameters = {"profile": profile, "dataset": "digits", "K": K}
-    assert find("06").resolve(parameters).oneshot.ensembles[0].K == K
+    assert find("06").listing(parameters).profile.oneshot.ensembles[0].K == K
     with pytest.raises(InputError, match=r"lenet market of oneshot\.\w+ has \d+ clients"):
-        find("06").resolve(parameters | {"K": 999})
+        find("06").listing(parameters | {"K": 999})
 
 
 def test_finishing_early_keeps_the_earlier_outputs(tmp_path):

@@ -11,17 +11,3 @@ from fedlib.data.partitions import (
     partition_label,
 )
 from fedlib.data.sources import DATASETS, DataUnavailable, load_dataset
-
-__all__ = [
-    "DATASETS",
-    "SCHEMES",
-    "DataUnavailable",
-    "Dataset",
-    "Split",
-    "as_dealt",
-    "class_counts",
-    "default_k",
-    "load_dataset",
-    "partition",
-    "partition_label",
-]

@@ -2,5 +2,3 @@
 
 from fedlib.models.catalogue import ARCHITECTURES, build, label, named_layers
 from fedlib.models.counting import flops
-
-__all__ = ["ARCHITECTURES", "build", "flops", "label", "named_layers"]

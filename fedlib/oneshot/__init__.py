@@ -6,21 +6,3 @@ from fedlib.oneshot.select import Selection, SelectionWarning, Settings, cv, ded
 from fedlib.oneshot.selectors import SELECTORS, selector
 from fedlib.oneshot.votes import voter
 from fedlib.oneshot.voting import lazy_vote, vote
-
-__all__ = [
-    "SELECTORS",
-    "Market",
-    "Selection",
-    "SelectionWarning",
-    "Settings",
-    "cv",
-    "dedes",
-    "ds",
-    "lazy_vote",
-    "ld",
-    "rs",
-    "selector",
-    "threshold",
-    "vote",
-    "voter",
-]

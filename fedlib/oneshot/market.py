@@ -73,9 +73,8 @@ class Market:
 
     def vectors(self, layer: str = "last_layer") -> Sequence[np.ndarray]:
         """Each model's representation: one named layer, flattened."""
-        heads = zip(self.head_weights, self.head_biases, strict=True)
         if layer == "last_layer":
-            return [np.concatenate([weight.ravel(), bias]) for weight, bias in heads]
+            return Uploads.of(self).vectors()
         return choose("layer", layer, {"last_layer": [], **self.layers})
 
     def dedes(

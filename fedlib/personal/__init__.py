@@ -5,20 +5,3 @@ from fedlib.personal.hypernetwork import Hypernetwork
 from fedlib.personal.loop import Progress, client_models, run_rounds, score, summarise
 from fedlib.personal.method import Method, State, Traffic, setting
 from fedlib.personal.registry import METHODS, make_method
-
-__all__ = [
-    "METHODS",
-    "Federation",
-    "Hypernetwork",
-    "Method",
-    "Progress",
-    "Round",
-    "State",
-    "Traffic",
-    "client_models",
-    "make_method",
-    "run_rounds",
-    "score",
-    "setting",
-    "summarise",
-]

@@ -9,29 +9,3 @@ from fedlib.report.intervals import interval
 from fedlib.report.page import index_page
 from fedlib.report.style import BANDS, DOTS, PALETTE, colour, palette, panels, plain, use_style
 from fedlib.report.tables import Table, setting
-
-__all__ = [
-    "BANDS",
-    "DOTS",
-    "PALETTE",
-    "Claim",
-    "Folder",
-    "Guide",
-    "Picture",
-    "Table",
-    "colour",
-    "compare",
-    "forest",
-    "gains",
-    "gap",
-    "index_page",
-    "interval",
-    "make_ledger",
-    "paired",
-    "palette",
-    "panels",
-    "plain",
-    "setting",
-    "use_style",
-    "verdict",
-]

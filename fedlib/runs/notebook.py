@@ -99,10 +99,6 @@ class Notebook:
             name: variables[name] for name in self.parameters if variables.get(name) is not None
         }
 
-    def resolve(self, parameters: Mapping[str, Any]) -> Any:
-        """The profile that these parameters would give it."""
-        return self.listing(parameters).profile
-
     def execute(self, parameters: Mapping[str, Any], out: Path) -> None:
         """Run it into `out`. Only a run that reached its last cell gets the notebook's own name."""
         import papermill  # here, since it is slow to import and a dry run does without it

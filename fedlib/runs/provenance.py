@@ -26,10 +26,9 @@ def provenance() -> dict[str, Any]:
 
 def requirements() -> str:
     """The version of every installed package, as a file for `pip install -r`."""
+    installed = (m for each in distributions() if (m := each.metadata)["Name"] != "fedlib")
     # Indexes know no local version, such as "+cpu".
-    pins = {
-        f"{d.name}=={d.version.partition('+')[0]}" for d in distributions() if d.name != "fedlib"
-    }
+    pins = {f"{m['Name']}=={m['Version'].partition('+')[0]}" for m in installed}
     system = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
     heading = f"# {system}. Take fedlib itself from the commit in manifest.json."
     return "\n".join([heading, *sorted(pins, key=str.lower), ""])

@@ -148,7 +148,7 @@ def test_the_recorded_validation_accuracy_is_that_of_a_run_scored_on_validation_
 
 
 def test_the_reported_seeds_never_become_the_tuning_seeds():
-    assert find("16").resolve({"seeds": [0, 1]}).personal.tuning.seeds == (100,)
+    assert find("16").listing({"seeds": [0, 1]}).profile.personal.tuning.seeds == (100,)
 
 
 @pytest.mark.parametrize("name", NAMES)

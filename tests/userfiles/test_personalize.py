@@ -9,11 +9,11 @@ from click.testing import CliRunner
 from safetensors.torch import load_file
 from torch import nn
 
-from fedlib import personal
+from fedlib import personal, personalize
 from fedlib.data import load_dataset
 from fedlib.errors import InputError
 from fedlib.seeds import drawing_from
-from fedlib.userfiles import clients, commands, export, personalize
+from fedlib.userfiles import clients, commands, export
 
 NAMES = ["=north", "St. Mary's/../ICU", "west"]
 

@@ -11,12 +11,12 @@ from click.testing import CliRunner
 from safetensors.torch import save_file
 from torch import nn
 
-from fedlib import oneshot
+from fedlib import oneshot, select
 from fedlib.errors import InputError
 from fedlib.oneshot.coverage import coverage_vote, select_by_coverage
 from fedlib.oneshot.shares import estimate_shares, smoothed_counts
 from fedlib.seeds import drawing_from, stream
-from fedlib.userfiles import checkpoints, commands, last_layers, select
+from fedlib.userfiles import checkpoints, commands, last_layers
 from fedlib.userfiles.ensemble import Ensemble
 from fedlib.userfiles.market_csv import read_market_csv
 

@@ -13,8 +13,6 @@ from fedlib.data.sources import cifar, digits, emnist, fashion, femnist, mnist, 
 from fedlib.data.sources.fetch import DataUnavailable
 from fedlib.errors import unknown
 
-__all__ = ["DATASETS", "LABELS", "DataUnavailable", "load_dataset"]
-
 _READERS: dict[str, tuple[str, Callable[[str], Dataset]]] = {
     "digits": ("Digits", digits.read),
     "fashion-mnist": ("FashionMNIST", fashion.read),

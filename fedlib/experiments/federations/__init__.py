@@ -3,12 +3,3 @@
 from fedlib.experiments.federations.cases import federation_case, tuned_method
 from fedlib.experiments.federations.job import FederationCase, History, PersonalJob
 from fedlib.experiments.federations.settings import FederationSetup
-
-__all__ = [
-    "FederationCase",
-    "FederationSetup",
-    "History",
-    "PersonalJob",
-    "federation_case",
-    "tuned_method",
-]

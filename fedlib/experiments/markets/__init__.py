@@ -10,15 +10,3 @@ from fedlib.experiments.markets.cases import (
 )
 from fedlib.experiments.markets.job import MarketJob
 from fedlib.experiments.markets.settings import PARTITIONS, MarketSetup
-
-__all__ = [
-    "PARTITIONS",
-    "MarketCase",
-    "MarketJob",
-    "MarketSetup",
-    "field_job",
-    "layer_names",
-    "market_case",
-    "market_job",
-    "oracle_job",
-]
