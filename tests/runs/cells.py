@@ -36,4 +36,5 @@ def skip_rendering(monkeypatch):
     """Figures are still built. Rendering them takes most of the time, and nbval covers that."""
     blank = classmethod(lambda cls, drawing, caption: cls(b"png", b"pdf", caption))
     monkeypatch.setattr(Picture, "of", blank)
+    monkeypatch.setattr("matplotlib.figure.Figure.draw", lambda self, renderer: None)
     monkeypatch.setattr("seaborn.FacetGrid.tight_layout", lambda self, *_, **__: self)

@@ -47,10 +47,7 @@ def test_the_slurm_script_trains_and_admits_no_one_else(hold, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     address, other = f"tls://127.0.0.1:{port}", tmp_path / "other.pem"
-    env = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": f"{ROOT}{os.pathsep}{Path(__file__).parent}",
-    }
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     hold.touch()
     command = ["bash", "-ec", slurm_script(tmp_path, port)]
     job = subprocess.Popen(command, env=env, start_new_session=True)

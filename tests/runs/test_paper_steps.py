@@ -6,12 +6,10 @@ import numpy as np
 import pytest
 
 from fedlib.cohort import Network
-from fedlib.data import load_dataset
 from fedlib.experiments.distillation import DenseJob
 from fedlib.experiments.federations import FederationCase, PersonalJob, tuned_method
 from fedlib.experiments.markets import MarketJob, layer_names
 from fedlib.experiments.profile import load_profile
-from fedlib.models import build
 from fedlib.runs.compute import compute
 from fedlib.seeds import stream
 
@@ -50,11 +48,16 @@ def one_step(dataset, model):
     ("model", "is_colour"),
     sorted({(model, colour(setup.dataset)) for setup in SETUPS for model in setup.model}),
 )
-def test_each_architecture_makes_a_market(noise, model, is_colour):
-    data = load_dataset(noise[is_colour])
-    net = Network(build(model, data.shape, 10, stream(0)), data.images(np.arange(2)))
-    assert net.stacked, net.why_not_stacked
+def test_each_architecture_makes_a_market(noise, model, is_colour, monkeypatch):
+    nets = []
+
+    def watched(*arguments):
+        nets.append(Network(*arguments))
+        return nets[-1]
+
+    monkeypatch.setattr("fedlib.experiments.markets.job.Network", watched)
     (market,), _ = compute([one_step(noise[is_colour], (model,))])
+    assert [net.why_not_stacked for net in nets] == [""]
     assert len(market.dedes(1, stream(0)).team) == 1
     assert (len(market), set(market.averages)) == (2, {"FedAvg", "MeanAvg"})
 

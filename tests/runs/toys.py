@@ -1,8 +1,6 @@
 """A job and notebooks that are small enough to kill, damage and distribute in a test."""
 
 import os
-import signal
-import subprocess
 import sys
 import time
 from dataclasses import dataclass
@@ -10,6 +8,7 @@ from pathlib import Path
 
 import nbformat
 import torch
+from forked import Forked
 
 from fedlib.runs import store
 from fedlib.runs.job import CHECKPOINT, Cost, Job
@@ -82,22 +81,11 @@ def write_notebook(path, body, **own):
 
 
 def launch(*arguments, module="fedlib.cli", **environment):
-    """Start a command as a user would, with this module importable in it."""
-    here = Path(__file__).parent
-    env = os.environ | {"PYTHONPATH": f"{here}{os.pathsep}{here.parents[1]}"} | environment
+    """Start a command as a user would."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
-    return subprocess.Popen(
-        command,
-        env=env,
-        text=True,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        # A test run in a shell's background would pass on its deafness to Ctrl-C.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
+    return Forked(command, os.environ | environment)
 
 
 def finish(process):
     """The exit code and the messages."""
-    _, messages = process.communicate(timeout=400)
-    return process.returncode, messages
+    return process.wait(400), process.messages.read_text()
