@@ -1,8 +1,9 @@
 """Selection on a market the size of FEMNIST's, and the lazy vote, each beside its baseline."""
 
+import math
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +20,6 @@ from fedlib.oneshot.timing import run_team, run_team_lazily
 from fedlib.oneshot.training import train_clients
 from fedlib.seeds import stream
 
-T = TypeVar("T")
 CLASSES, FEATURES = 62, 512  # ResNet-18's last layer on FEMNIST: 31,806 values with its bias
 
 
@@ -45,8 +45,9 @@ def selection(m: int, K: int) -> list[dict]:
         )
         return select_by_coverage(smoothed_counts(shares, sizes), K)
 
-    theirs, baseline = timed(plain)
-    ours, seconds = timed(lambda: dedes(vectors, np.ones(m), sizes, K, stream(0)).clusters)
+    (theirs, baseline), (ours, seconds), (_, covering) = in_turns(
+        plain, lambda: dedes(vectors, np.ones(m), sizes, K, stream(0)).clusters, coverage
+    )
     scaled = MinMaxScaler().fit_transform(vectors)
     quality = inertia(scaled, ours) / inertia(scaled, theirs)
     market = f"{m:,} models x {vectors.shape[1]:,} values, K = {K}"
@@ -54,7 +55,7 @@ def selection(m: int, K: int) -> list[dict]:
     note = f"synthetic last layers; inertia {quality:.4f} of the baseline's"
     return [
         row(f"DeDES on {market}", name, baseline, seconds, 4, note),
-        row(f"Coverage on {market}", name, baseline, timed(coverage)[1], 40, "loading aside"),
+        row(f"Coverage on {market}", name, baseline, covering, 40, "loading aside"),
     ]
 
 
@@ -81,14 +82,18 @@ def combining(members: int = 10) -> dict:
     team = [build("lenet", data.shape, data.classes, stream(0, i)).eval() for i in range(members)]
     batches = data.images(np.arange(10_000)).split(256)
     heads = [[*member.parameters()][-2:] for member in team]
-    logits, baseline = timed(lambda: torch.stack([torch.cat([*map(m, batches)]) for m in team]))
+
+    def run_members() -> torch.Tensor:
+        return torch.stack([torch.cat([*map(member, batches)]) for member in team])
 
     def combine() -> torch.Tensor:
         counts = smoothed_counts(estimate_shares(*zip(*heads, strict=True)), [7000] * members)
         return coverage_vote(logits.softmax(dim=-1), counts)
 
+    logits = run_members()
+    (_, baseline), (_, seconds) = in_turns(run_members, combine)
     work = f"Coverage's shares and vote, {members} LeNets, 10,000 images"
-    return row(work, "Running the members", baseline, timed(combine)[1], None, "untrained members")
+    return row(work, "Running the members", baseline, seconds, None, "untrained members")
 
 
 def voting(scheme: str, members: int) -> dict:
@@ -113,8 +118,9 @@ def voting(scheme: str, members: int) -> dict:
     )
     team = [net.module(model).eval() for model in uploads.models]
     weights = np.array([len(split.train) for split in splits])
-    expected, baseline = timed(lambda: run_team(team, weights, x))
-    (found, needed), seconds = timed(lambda: run_team_lazily(team, weights, x, data.classes))
+    (expected, baseline), ((found, needed), seconds) = in_turns(
+        lambda: run_team(team, weights, x), lambda: run_team_lazily(team, weights, x, data.classes)
+    )
     note = (
         f"{np.sum(found == expected):,} of {len(x):,} votes identical; "
         f"an image needed {needed.mean():.0f} of {members} members on average"
@@ -123,9 +129,15 @@ def voting(scheme: str, members: int) -> dict:
     return row(work, "Running every member", baseline, seconds, None, note)
 
 
-def timed(work: Callable[[], T]) -> tuple[T, float]:
-    start = time.perf_counter()
-    return work(), time.perf_counter() - start
+def in_turns(*sides: Callable[[], Any]) -> list[tuple[Any, float]]:
+    """Each side's result, and its best time of three."""
+    results, best = [None] * len(sides), [math.inf] * len(sides)
+    for _ in range(3):
+        for i, side in enumerate(sides):
+            start = time.perf_counter()
+            results[i] = side()
+            best[i] = min(best[i], time.perf_counter() - start)
+    return list(zip(results, best, strict=True))
 
 
 def row(
