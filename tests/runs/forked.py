@@ -9,9 +9,8 @@ import os
 import runpy
 import signal
 import sys
-import tempfile
 import threading
-from pathlib import Path
+import time
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -20,16 +19,18 @@ _CONTEXT.set_forkserver_preload(
 
 
 class Forked:
-    """As much of `subprocess.Popen` as the tests and Jupyter use. Output goes to `messages`."""
+    """As much of `subprocess.Popen` as the tests and Jupyter use."""
 
     stdin = stdout = stderr = None
 
-    def __init__(self, command, env, cwd=None, **_):
-        self._folder = tempfile.TemporaryDirectory()
-        self.messages, alone = Path(self._folder.name, "messages"), _CONTEXT.Event()
-        arguments = command[command.index("-m") + 1 :], dict(env), cwd, self.messages, alone
+    def __init__(self, command, env, cwd=None, capture=False, **_):
+        self._messages, stderr = _CONTEXT.Pipe(duplex=False) if capture else (None, None)
+        alone = _CONTEXT.Event()
+        arguments = command[command.index("-m") + 1 :], dict(env), cwd, stderr, alone
         self._process = _CONTEXT.Process(target=_run, args=arguments)
         self._process.start()
+        if stderr:
+            stderr.close()
         self.pid, self.kill = self._process.pid, self._process.kill
         assert alone.wait(120)  # Jupyter signals the process group, which until then is pytest's
 
@@ -39,12 +40,22 @@ class Forked:
     def poll(self):
         return self._process.exitcode
 
-    def wait(self, timeout=None):
-        self._process.join(timeout)
+    def wait(self):
+        self._process.join()
         return self.poll()
 
+    def messages(self, timeout):
+        """The captured stderr, once this process and all that it started have closed it."""
+        text, deadline = b"", time.monotonic() + timeout
+        while self._messages.poll(deadline - time.monotonic()):
+            if not (more := os.read(self._messages.fileno(), 2**16)):
+                return text.decode()
+            text += more
+        self.kill()
+        raise TimeoutError(f"Still running after {timeout} s: {text.decode()}")
 
-def _run(arguments, env, cwd, messages, alone):
+
+def _run(arguments, env, cwd, stderr, alone):
     import matplotlib
 
     os.setsid()
@@ -53,9 +64,9 @@ def _run(arguments, env, cwd, messages, alone):
     os.chdir(cwd or ".")
     os.environ.clear()
     os.environ.update(env)
-    with messages.open("a") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 1)
+    os.dup2(stderr.fileno() if stderr else nowhere, 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background ignores it
     if arguments[0] == "ipykernel_launcher":  # as a kernel that imported it would have it
         matplotlib.rcParams["backend"] = "module://matplotlib_inline.backend_inline"

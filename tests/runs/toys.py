@@ -83,9 +83,10 @@ def write_notebook(path, body, **own):
 def launch(*arguments, module="fedlib.cli", **environment):
     """Start a command as a user would."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
-    return Forked(command, os.environ | environment)
+    return Forked(command, os.environ | environment, capture=True)
 
 
 def finish(process):
     """The exit code and the messages."""
-    return process.wait(400), process.messages.read_text()
+    messages = process.messages(timeout=400)
+    return process.wait(), messages
