@@ -1,50 +1,46 @@
 # Every target does its own set-up. Pass options through ARGS: make reproduce ARGS="--profile smoke"
-PYTHON ?= python3
+# PYTHON names the interpreter to set up with. By default it is the first on the path that will do.
 REPORT_DIR = results
 
 # An active conda environment made from environment.yml has the stack already; otherwise use .venv.
-ifneq ($(and $(CONDA_PREFIX),$(wildcard $(CONDA_PREFIX)/conda-meta/nbval-*.json),$(wildcard $(CONDA_PREFIX)/conda-meta/pytorch-*.json)),)
-ENV := $(CONDA_PREFIX)
-INSTALL := "$(ENV)/bin/python" -m pip install --quiet --no-deps --no-build-isolation --editable .
+# Paths are left to the shell, since make would split them at a space.
+ifeq ($(shell ls "$$CONDA_PREFIX"/conda-meta/nbval-*.json "$$CONDA_PREFIX"/conda-meta/pytorch-*.json >/dev/null 2>&1 && echo yes),yes)
+ENV = $$CONDA_PREFIX
+else ifneq ($(findstring :,$(CURDIR)),)
+# Python refuses to make an environment whose path holds a colon.
+ENV = $${XDG_CACHE_HOME:-$$HOME/.cache}/fedlib/venv-$(firstword $(shell pwd -P | cksum))
 else
-ENV := .venv
-INSTALL := $(PYTHON) -m venv .venv && .venv/bin/python -m pip install --quiet --editable ".[test,dask,femnist]"
+ENV = .venv
 endif
-
-BIN := $(ENV)/bin
-# The mark names this checkout, since several can share one conda environment.
-MARK := $(ENV)/.fedlib-$(firstword $(shell pwd | cksum))
+BIN = $(ENV)/bin
+RUN = "$(BIN)/python" -m
 
 .PHONY: reproduce test lint setup lab notebooks figures bench gpu-check report
 
 reproduce: setup
-	$(BIN)/fedlib reproduce $(ARGS)
+	$(RUN) fedlib.cli reproduce $(ARGS)
 
 test: lint
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder \
+	$(RUN) pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder \
 		--nbval-lax --nbval-current-env notebooks tests
 
 lint: setup
-	$(BIN)/ruff check
-	$(BIN)/ruff format --check
-	$(BIN)/mypy
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
 
-setup: $(MARK)
-
-$(MARK): pyproject.toml
-	@echo "Installing fedlib into $(ENV). PyTorch is large, so the first time takes some minutes." >&2
-	$(INSTALL)
-	@rm -f $(ENV)/.fedlib-* && touch $@
+setup:
+	@sh scripts/setup.sh "$(ENV)"
 
 lab: setup
-	$(BIN)/jupyter lab notebooks
+	$(RUN) jupyterlab notebooks
 
 notebooks: setup
-	$(BIN)/fedlib reproduce --profile quick --keep-outputs $(ARGS)
+	$(RUN) fedlib.cli reproduce --profile quick --keep-outputs $(ARGS)
 
 report: setup
 	private=$$(mktemp -d) && trap 'rm -r "$$private"' EXIT && \
-	$(BIN)/python -m nbconvert notebooks/report/report.ipynb --execute --to html --no-input \
+	$(RUN) nbconvert notebooks/report/report.ipynb --execute --to html --no-input \
 		--template-file notebooks/report/page.html.j2 --output-dir "$(REPORT_DIR)" \
 		--KernelManager.transport=ipc --KernelManager.ip="$$private/kernel"
 
@@ -52,11 +48,11 @@ figures:
 	cp results/paper-cpu/figures/pfedla_protocols_cells.png figures
 
 bench: setup
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(RUN) benchmarks $(ARGS)
 
 # Until there has been a set-up, a Python that has PyTorch is used as it is: GPU machines are often offline.
-ifeq ($(wildcard $(MARK))$(MAKECMDGOALS),gpu-check)
-HAS_TORCH := $(shell $(PYTHON) -c "import torch" 2>/dev/null && echo yes)
+ifeq ($(wildcard .venv/.fedlib-*)$(MAKECMDGOALS),gpu-check)
+HAS_TORCH := $(shell "$(or $(PYTHON),python3)" -c "import torch" 2>/dev/null && echo yes)
 endif
 gpu-check: $(if $(HAS_TORCH),,setup)
-	$(if $(HAS_TORCH),$(PYTHON),$(BIN)/python) -m benchmarks.gpu_check
+	$(if $(HAS_TORCH),"$(or $(PYTHON),python3)" -m,$(RUN)) benchmarks.gpu_check

@@ -3,11 +3,11 @@
 import io
 import shutil
 import subprocess
-import tarfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from zipfile import ZipFile
 
 from fedlib.experiments.papers import GUIDE
 from fedlib.report import Folder, compare
@@ -31,11 +31,11 @@ def committed_copy(name: str) -> Iterator[Path | None]:
         return
     with TemporaryDirectory() as scratch:
         if (root / ".git").exists() and shutil.which("git"):
-            command = ["git", "archive", "HEAD", "manifest.json", "tables"]
+            command = ["git", "archive", "--format=zip", "-0", "HEAD", "manifest.json", "tables"]
             archive = subprocess.run(command, cwd=folder, capture_output=True, check=False)
             if archive.returncode == 0:
-                with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-                    files.extractall(scratch, filter="data")
+                with ZipFile(io.BytesIO(archive.stdout)) as files:
+                    files.extractall(scratch)
         else:
             shutil.copytree(folder, scratch, dirs_exist_ok=True)
         yield Path(scratch)
