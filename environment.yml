@@ -33,6 +33,7 @@ dependencies:
   - pytest>=8.2
   - pytorch>=2.10
   - pyyaml>=6.0
+  - requests>=2.32
   - ruff>=0.6
   - safetensors>=0.4.5
   - scikit-learn>=1.5
@@ -41,3 +42,4 @@ dependencies:
   - threadpoolctl>=3.5
   - torchvision>=0.25
   - tqdm>=4.66
+  - urllib3>=2

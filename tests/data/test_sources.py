@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import tarfile
 import threading
+import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -34,18 +35,28 @@ LABELS = np.array([3, 1, 4, 1, 5, 9, 2], np.uint8)
 @pytest.fixture(autouse=True)
 def machine(tmp_path, monkeypatch):
     """A machine with no data and no apt, whose only host serves `machine.files`."""
-    files, cut, requests = {}, set(), []
+    files, requests = {}, []
+    # It sends a burst, pauses, and then sends the rest or hangs up.
+    host = SimpleNamespace(burst=0, pause=0, hangs_up=False, ranges=True, asked_from=[])
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             requests.append(name := self.path[1:])
             if name not in files:
                 return self.send_error(404)
-            self.send_response(200)
-            self.send_header("Content-Length", len(files[name]))
+            first = (
+                int(self.headers.get("Range", "=0-").partition("=")[2][:-1]) if host.ranges else 0
+            )
+            rest = files[name][first:]
+            self.send_response(206 if first else 200)
+            self.send_header("Content-Length", len(rest))
             self.end_headers()
-            with suppress(ConnectionError):  # torchvision first asks only for redirects
-                self.wfile.write(files[name][: 10 if name in cut else None])
+            host.asked_from.append(first)
+            with suppress(ConnectionError):
+                self.wfile.write(rest[: host.burst])
+                time.sleep(host.pause)
+                if not host.hangs_up:
+                    self.wfile.write(rest[host.burst :])
 
         def log_message(self, *_):
             pass
@@ -73,7 +84,7 @@ def machine(tmp_path, monkeypatch):
     yield SimpleNamespace(
         serve=serve,
         files=files,
-        cut=cut,
+        host=host,
         requests=requests,
         system_path=system_path,
         by_hand=tmp_path / "by hand",
@@ -143,7 +154,7 @@ def test_fashion_is_downloaded_once_however_many_ask(machine, fashion_files):
         for dataset in pool.map(fashion.read, ["FashionMNIST"] * 3):
             check(dataset, "FashionMNIST", GREY, 5)
     check(load_dataset("fashion-mnist"), "FashionMNIST", GREY, 5)
-    assert machine.requests == [name for name in fashion_files for _ in ("redirects", "file")]
+    assert machine.requests == list(fashion_files)
 
 
 @pytest.mark.parametrize("place", ["by hand", "by hand/FashionMNIST/raw", "installed"])
@@ -233,14 +244,40 @@ def test_emnist_is_turned_upright_and_counts_from_zero(machine, monkeypatch, spl
     assert dataset.classes == classes and machine.kept() == ["gzip.zip"]
 
 
-@pytest.mark.parametrize("fault", ["cut", "page"])
-def test_a_bad_download_is_named_and_not_kept(machine, monkeypatch, fault):
+BURST = 2**14
+LONG = np.random.default_rng(2).bytes(3 * BURST + 5)
+
+
+@pytest.mark.parametrize(
+    ("host", "asked_from"),
+    [
+        ({"pause": 0.6}, [0]),  # longer than a server may take to answer at all
+        ({"hangs_up": True}, [0, BURST, 2 * BURST, 3 * BURST]),
+    ],
+)
+def test_a_download_that_pauses_or_breaks_off_goes_on(machine, monkeypatch, host, asked_from):
+    monkeypatch.setattr(fetch, "TIMEOUT", 0.3)
+    vars(machine.host).update(host, burst=BURST)
+    assert machine.serve("long", LONG).obtain("Long", "long").read_bytes() == LONG
+    assert (machine.host.asked_from, machine.kept()) == (asked_from, ["long"])
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_what_a_failed_download_brought_is_kept_for_the_next(machine, ranges):
+    remote = machine.serve("long", LONG)
+    vars(machine.host).update(burst=BURST, hangs_up=True, ranges=False)
+    with pytest.raises(DataUnavailable, match="another attempt goes on from what came"):
+        remote.obtain("Long", "long")
+    assert machine.kept() == ["long.part"]
+    vars(machine.host).update(hangs_up=False, ranges=ranges)
+    assert remote.obtain("Long", "long").read_bytes() == LONG
+    assert machine.host.asked_from[-1] == (BURST if ranges else 0)
+
+
+def test_a_bad_download_is_named_and_not_kept(machine, monkeypatch):
     archive = emnist_archive("digits", LABELS)
     monkeypatch.setattr(EMNIST, "md5", machine.serve("gzip.zip", archive).md5)
-    if fault == "cut":
-        machine.cut.add("gzip.zip")
-    else:
-        machine.files["gzip.zip"] = b"<html>This page has moved</html>"
+    machine.files["gzip.zip"] = b"<html>This page has moved</html>"
     with pytest.raises(DataUnavailable, match=r"EMNIST Digits.*gzip.zip failed.*checksum"):
         load_dataset("emnist-digits")
     assert not machine.kept()

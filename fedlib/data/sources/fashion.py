@@ -45,7 +45,7 @@ def _from_debian(target: Path) -> None:
     with TemporaryDirectory() as scratch:
         try:
             folder = _extract_package(Path(scratch))
-            write_together((target / n, idx.unpack(FILES, folder / f"{n}.gz")) for n in FILES)
+            write_together((target / n, idx.unpack(FILES, n, folder / f"{n}.gz")) for n in FILES)
         except (subprocess.SubprocessError, WrongFile) as error:
             said = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()
             reason = said.splitlines()[-1] if said else error

@@ -1,22 +1,25 @@
 """Finding a dataset's files, or downloading them, and checking what they hold."""
 
 import hashlib
-import http.client
 import os
-import socket
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import TypeVar
 
 from filelock import FileLock
+from tqdm import tqdm
 
 from fedlib.errors import InputError
-from fedlib.files import atomic, user_cache
+from fedlib.files import user_cache
 
-TIMEOUT = 10  # seconds of silence before a server is given up on
+TIMEOUT = 10  # seconds to reach a server, which behind a firewall never answers
+PAUSE = 120  # seconds that a server may then fall silent
+_offline = ContextVar("offline", default=False)
 
 T = TypeVar("T")
 
@@ -54,8 +57,9 @@ class Remote:
         return path
 
     def _download(self, target: Path) -> None:
-        with atomic(target / self.name) as scratch, downloaded(self.url, scratch):
-            self._check(scratch, self.name)
+        with downloaded(self.url, target) as part:
+            self._check(part, self.name)
+            part.replace(target / self.name)
 
     def _check(self, path: Path, called: object) -> None:
         with path.open("rb") as file:
@@ -111,6 +115,8 @@ def fetched(
 ) -> T:
     """What `load` reads in the cache, once the first of the `sources` that works has filled it."""
     target, problems = cache_folder(folder), []
+    if _offline.get():
+        raise DataUnavailable(f"{label} is not on this machine, and a dry run downloads nothing.")
     try:
         target.mkdir(parents=True, exist_ok=True)
         with FileLock(target / ".lock"):
@@ -137,19 +143,58 @@ def fetched(
 
 
 @contextmanager
-def downloaded(url: str, path: Path) -> Iterator[None]:
-    """Copy `url` to a new file, with progress on stderr. The block checks what came."""
-    from torchvision.datasets.utils import download_url
+def downloaded(url: str, folder: Path) -> Iterator[Path]:
+    """Yield a copy of `url`, for the block to check and move. Progress goes to stderr.
 
-    usual = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(TIMEOUT)  # torchvision would wait for ever behind a firewall
+    What has come stays in `folder` if the transfer stops, and the next attempt goes on from there.
+    """
+    part = folder / f"{url.rpartition('/')[2]}.part"
     try:
-        download_url(url, path.parent, path.name)
-        yield
-    except (OSError, RuntimeError, http.client.HTTPException, WrongFile) as error:
-        raise WrongFile(
-            f"the download of {url} failed or was cut short ({str(error) or type(error).__name__})"
-            ", and nothing of it was kept"
-        ) from None
+        _transfer(url, part)
+    except OSError as error:  # which the errors of `requests` are too
+        kept = ", and another attempt goes on from what came" if _size(part) else ""
+        raise WrongFile(f"the download of {url} failed ({error}){kept}") from None
+    try:
+        yield part
+    except WrongFile as error:
+        raise WrongFile(f"the download of {url} failed ({error}), and was not kept") from None
     finally:
-        socket.setdefaulttimeout(usual)
+        part.unlink(missing_ok=True)
+
+
+def _transfer(url: str, part: Path) -> None:
+    """Ask for the rest of the file for as long as each request gets further."""
+    import requests
+
+    while True:
+        had = _size(part)
+        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={had}-"} if had else {})
+        try:
+            with requests.get(url, headers=headers, stream=True, timeout=(TIMEOUT, PAUSE)) as reply:
+                if reply.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                    return  # there is no more
+                reply.raise_for_status()
+                first = had if reply.status_code == HTTPStatus.PARTIAL_CONTENT else 0
+                total = first + int(reply.headers.get("Content-Length", 0)) or None
+                bar = tqdm(desc=part.stem, initial=first, total=total, unit="B", unit_scale=True)
+                with bar, part.open("ab" if first else "wb") as file:
+                    for chunk in reply.iter_content(2**13):
+                        bar.update(file.write(chunk))
+            return
+        except requests.RequestException:
+            if _size(part) <= had:
+                raise
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """Within this block, data that is not on the machine is unavailable."""
+    token = _offline.set(True)
+    try:
+        yield
+    finally:
+        _offline.reset(token)

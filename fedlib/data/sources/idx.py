@@ -4,8 +4,8 @@ import gzip
 import hashlib
 import zlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -30,22 +30,26 @@ def pooled(label: str, parts: Iterable[bytes], classes: Iterable[str]) -> Datase
 def load(sums: Mapping[str, str], folder: Path) -> list[bytes] | None:
     """The checked contents of the files, if this folder holds them all, packed or not."""
     paths = [folder / (name if (folder / name).is_file() else f"{name}.gz") for name in sums]
-    return [unpack(sums, path) for path in paths] if all(map(Path.is_file, paths)) else None
+    if not all(map(Path.is_file, paths)):
+        return None
+    return [unpack(sums, name, path) for name, path in zip(sums, paths, strict=True)]
 
 
 def download(sums: Mapping[str, str], url: str, target: Path) -> None:
-    files = []
-    with TemporaryDirectory() as scratch:
-        for name in sums:
-            with fetch.downloaded(f"{url}{name}.gz", path := Path(scratch, f"{name}.gz")):
-                files.append((target / name, unpack(sums, path)))  # unpacked, which loads faster
-    write_together(files)
+    """Fetch those of the files that `target` lacks. They are kept unpacked, which loads faster."""
+    for name in sums:
+        with suppress(fetch.WrongFile):
+            if unpack(sums, name, target / name):
+                continue
+        with fetch.downloaded(f"{url}{name}.gz", target) as part:
+            write_together([(target / name, unpack(sums, name, part))])
 
 
-def unpack(sums: Mapping[str, str], path: Path) -> bytes:
+def unpack(sums: Mapping[str, str], name: str, path: Path) -> bytes:
+    """The checked contents of one of the files. Under any other name than its own, it is packed."""
     try:
-        data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        data = path.read_bytes() if path.name == name else gzip.decompress(path.read_bytes())
     except (OSError, EOFError, zlib.error) as error:
         raise fetch.WrongFile(f"{path} cannot be unpacked ({error})") from None
-    fetch.expect(path, hashlib.sha256(data).hexdigest(), sums[path.name.removesuffix(".gz")])
+    fetch.expect(path, hashlib.sha256(data).hexdigest(), sums[name])
     return data
