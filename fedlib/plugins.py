@@ -1,10 +1,12 @@
 """A user's own method, selector or model, named as `file.py:Name` or `package.module:Name`."""
 
+import builtins
+import os
 import sys
 import traceback
 from collections.abc import Iterable
 from importlib import import_module
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -66,46 +68,85 @@ def _from_file(place: str) -> ModuleType:
     path = Path(place).expanduser().resolve()
     loaded = _LOADED.get(path.parent, {})
     if not all(file.exists() and file.read_bytes() == source for file, source in loaded.values()):
-        for name in _LOADED.pop(path.parent):
-            sys.modules.pop(name, None)
+        del _LOADED[path.parent]
+        for name in list(sys.modules):
+            if name.startswith(PREFIX) and _path_of(name).parent == path.parent:
+                del sys.modules[name]
     return import_module(PREFIX + bytes(path).hex())
+
+
+def own_name(name: str, importer: str) -> str:
+    """The module that `import name` means within the module `importer`.
+
+    A plug-in finds the files beside it first, as a script does. They too are named after their
+    paths, so that two folders can each have a `helper.py`.
+    """
+    top, dot, rest = name.partition(".")
+    if not importer.startswith(PREFIX) or top == "fedlib" or top in sys.stdlib_module_names:
+        return name
+    folder = _path_of(importer).parent
+    path = folder / top
+    if path.is_dir():
+        # A package that is installed from this folder stays one, and a plain folder hides none.
+        installed, init = getattr(PathFinder.find_spec(top), "origin", None), path / "__init__.py"
+        if not installed or (init.is_file() and Path(installed).resolve() != init):
+            return PREFIX + bytes(path).hex() + dot + rest
+    if (file := folder / f"{top}.py").is_file():
+        return PREFIX + bytes(file).hex() + dot + rest
+    return name
+
+
+def _import(
+    name: str, globals: Any = None, locals: Any = None, names: Any = (), level: int = 0
+) -> Any:
+    """What the `import` statement calls in a plug-in's code."""
+    if not level:
+        name = own_name(name, (globals or {}).get("__name__", ""))
+    return builtins.__import__(name, globals, locals, names, level)
 
 
 def install() -> None:
     """Let `import` find the modules of plug-in files."""
-    sys.meta_path.append(_Importer())
+    sys.meta_path.insert(0, _Importer())
 
 
 class _Importer:
     def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
-        is_ours = name.startswith(PREFIX) and "." not in name
-        return ModuleSpec(name, self) if is_ours else None  # type: ignore[arg-type]
+        if not name.startswith(PREFIX):
+            return None
+        file = file_of(name)
+        if "." in name and not file.is_file():
+            return None  # Python's own finder reads compiled modules
+        spec = ModuleSpec(name, self, origin=str(file))  # type: ignore[arg-type]
+        if file.name == "__init__.py":
+            spec.submodule_search_locations = [str(file.parent)]
+        return spec
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        path = file_of(module.__name__)
-        if str(path.parent) not in sys.path:  # it may import the files beside it, as a script can
-            sys.path.append(str(path.parent))
-        module.__file__, source, before = str(path), path.read_bytes(), set(sys.modules)
-        bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True  # it can outlive an edit
-        try:
-            exec(compile(source, path, "exec"), vars(module))
-        finally:
-            sys.dont_write_bytecode = bytecode
-            loaded = _LOADED.setdefault(path.parent, {})
-            loaded[module.__name__] = path, source
-            for name in (n for n in sys.modules.keys() - before if not n.startswith("fedlib.")):
-                file = Path(getattr(sys.modules[name], "__file__", None) or "")
-                home = path.parent.joinpath(*name.split("."))
-                if file in (Path(f"{home}.py"), home / "__init__.py"):
-                    loaded[name] = file, file.read_bytes()
+        name, file = module.__name__, file_of(module.__name__)
+        if file.name == "__init__.py" and not file.exists():  # a plain folder of modules
+            return
+        module.__file__, source = str(file), file.read_bytes()
+        _LOADED.setdefault(_path_of(name).parent, {})[name] = file, source
+        vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import}
+        exec(compile(source, file, "exec"), vars(module))
+
+
+def _path_of(module: str) -> Path:
+    """The file or folder that a plug-in's module, or its top package, is named after."""
+    return Path(os.fsdecode(bytes.fromhex(module.partition(".")[0].removeprefix(PREFIX))))
 
 
 def file_of(module: str) -> Path:
-    """The file that a plug-in's module is named after."""
-    return Path(bytes.fromhex(module.removeprefix(PREFIX)).decode())
+    """The source of a plug-in's module, or of one beside it."""
+    top, *inside = module.split(".")
+    path = _path_of(top).joinpath(*inside)
+    if path.is_dir():
+        return path / "__init__.py"
+    return path.with_name(f"{path.name}.py") if inside else path
 
 
 def as_loaded(module: str) -> bytes | None:

@@ -18,6 +18,7 @@ from fedlib.models import build
 from fedlib.oneshot import selector
 from fedlib.oneshot.selectors import Uploads
 from fedlib.personal import make_method
+from fedlib.runs import sources
 from fedlib.runs.keys import job_code, key
 from fedlib.seeds import stream
 
@@ -153,3 +154,70 @@ def test_a_plug_in_trains_on_workers_as_it_does_here(mine, monkeypatch, tmp_path
     assert [entry.cached for entry in trained] == [True, True]
     assert [run.correct.tolist() for run in away] == [run.correct.tolist() for run in here]
     assert compute(jobs)[1] == []
+
+
+SELECTOR = """
+{top}
+def pick(market, K, rng):
+    {inside}
+    return [helper.CHOICE]
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [
+        ("import helper", "helper.py"),
+        ("import helper", "helper/__init__.py"),
+        ("from tools import helper", "tools/helper.py"),
+        ("import tools.helper; helper = tools.helper", "tools/helper.py"),
+    ],
+)
+@pytest.mark.parametrize("where", ["top", "inside"])
+def test_each_plug_in_runs_its_own_helper(line, file, where, tmp_path, monkeypatch):
+    for choice, folder in enumerate(tmp_path / name for name in ("notebooks", "a", "b")):
+        (folder / file).parent.mkdir(parents=True)
+        (folder / file).write_text("from deeper import CHOICE\n")
+        (folder / "deeper.py").write_text(f"CHOICE = {choice}\n")
+        (folder / "mine.py").write_text(SELECTOR.format(**{"top": "", "inside": "", where: line}))
+    monkeypatch.syspath_prepend(tmp_path / "notebooks")  # as a kernel's folder is
+    picks = [selector(f"{tmp_path / name / 'mine.py'}:pick") for name in "ab"]
+    assert [pick.run(None, 1, None) for pick in picks] == [[1], [2]]
+
+    files = set(sources.reach((picks[1].function,)))
+    assert files == {tmp_path / "b" / name for name in ("mine.py", file, "deeper.py")}
+    (tmp_path / "b" / "deeper.py").write_text("CHOICE = 7\n")
+    assert [pick.run(None, 1, None) for pick in picks] == [[1], [7]]
+
+
+def test_workers_tell_two_helpers_apart_too(tmp_path, monkeypatch):
+    from fedlib.runs.compute import compute
+
+    for name, scale in {"a": 0, "b": 30}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "helper.py").write_text(f"SCALE = {scale}\n")
+        mine = Path(shutil.copy(ROOT / "notebooks" / "your_method.py", tmp_path / name))
+        edit(mine, "sgd(self.lr)", "sgd(self.lr * helper.SCALE)")
+        edit(
+            mine,
+            "def apply(self, state, now):\n",
+            "def apply(self, state, now):\n        import helper\n",
+        )
+    monkeypatch.setenv("FEDLIB_WORKERS", "2")
+    monkeypatch.setattr("fedlib.runs.compute._WORTH_WORKERS", 0)
+    jobs = [job(f"{tmp_path / name}/your_method.py:Blend") for name in "ab"]
+    (still, moved), trained = compute(jobs)
+    assert [entry.cached for entry in trained] == [True, True]
+    (untrained,), _ = compute([PersonalJob(jobs[0].case, make_method("local", lr=0))])
+    assert untrained.correct.tolist() == still.correct.tolist() != moved.correct.tolist()
+
+
+def test_a_library_in_any_folder_is_not_hashed_but_a_file_beside_it_is(tmp_path, monkeypatch):
+    """As after `pip install --target`."""
+    for file in ("target/big/__init__.py", "target/own_notes.py", "target/big-1.dist-info/RECORD"):
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).write_text("big/__init__.py,,\n" if "RECORD" in file else "")
+    (tmp_path / "mine.py").write_text("import big, own_notes\ndef pick(): ...\n")
+    monkeypatch.syspath_prepend(tmp_path / "target")
+    files = sources.reach((selector(f"{tmp_path / 'mine.py'}:pick").function,))
+    assert {path.name for path in files} == {"mine.py", "own_notes.py"}

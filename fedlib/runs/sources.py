@@ -11,7 +11,7 @@ from typing import Any
 
 from fedlib.errors import InputError
 from fedlib.files import IMPORTED_AT
-from fedlib.plugins import PREFIX, as_loaded, file_of
+from fedlib.plugins import PREFIX, as_loaded, file_of, own_name
 
 PACKAGE = Path(__file__).resolve().parents[1]
 # The first only schedules work, the data's checksum stands for the second, and cells have no file.
@@ -54,7 +54,7 @@ def check_unedited(definitions: Iterable[Any], files: Mapping[Path, str]) -> Non
     if edited:
         raise InputError(
             f"{edited[0].name} has changed since it was imported, or imports a file that has. "
-            "Restart the kernel."
+            "Restart the kernel or, for a plug-in, run again from the cell that names it."
         )
 
 
@@ -73,7 +73,8 @@ def reach(definitions: tuple[Any, ...], skipping: tuple[str, ...] = ()) -> dict[
         if (path := _file(module := waiting.pop(), packages)) and path not in files:
             files[path] = module
             for source, name in _imports(path, module, skipping if path in _SOURCES else ()):
-                waiting += _homes(source, name, packages)
+                if path not in _SOURCES or source.partition(".")[0] == "fedlib":
+                    waiting += _homes(own_name(source, module), name, packages)
     return files
 
 
@@ -152,7 +153,7 @@ def _is_in_a_file(definition: Any) -> bool:
 
 def _is_as_imported(path: Path, module: str) -> bool:
     """False if a user's file was saved since Python started, so that either version may run."""
-    vouched = path in _SOURCES or as_loaded(module) is not None
+    vouched = path in _SOURCES or module.startswith(PREFIX)  # those are read from their source
     return vouched or (path.exists() and path.stat().st_mtime < IMPORTED_AT)
 
 
@@ -163,14 +164,27 @@ def _file(module: str, packages: set[str]) -> Path | None:
         return None
     if top == "fedlib":
         return _MODULES.get(module)
+    if top.startswith(PREFIX):
+        return file_of(module) if file_of(module).is_file() else None
     file = getattr(sys.modules.get(top), "__file__", None)
     if not file and (spec := find_spec(top)):
         folders = spec.submodule_search_locations or ()
         file = spec.origin or next((Path(folder, "__init__.py") for folder in folders), None)
     origin = Path(file or "").resolve()
-    if {"site-packages", "dist-packages"} & set(origin.parts) and top not in packages:
+    if _is_installed(origin) and top not in packages:
         return None
     base = origin.parent.joinpath(*rest)
     inside = [base / "__init__.py", Path(f"{base}.py")] * (origin.stem == "__init__")
     options = inside if rest else [origin]
     return next((path for path in options if path.suffix == ".py" and path.is_file()), None)
+
+
+@cache
+def _is_installed(origin: Path) -> bool:
+    """Whether an installer put a top-level module here, in whichever folder it was told to."""
+    if {"site-packages", "dist-packages"} & set(origin.parts):
+        return True
+    folder = origin.parents[1] if origin.stem == "__init__" else origin.parent
+    name = origin.relative_to(folder).as_posix()
+    records = (record.read_text(errors="replace") for record in folder.glob("*.dist-info/RECORD"))
+    return any(f"\n{name}," in f"\n{record}" for record in records)
