@@ -4,7 +4,7 @@ A team is an array of model ids in increasing order, which the vote's tie rule r
 """
 
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -60,6 +60,26 @@ class Settings:
 PUBLISHED = Settings()
 
 
+@dataclass(frozen=True, kw_only=True)
+class Steps:
+    """Functions of your own in place of DeDES's steps. A step that is left out stays the paper's.
+
+    Attributes:
+        filter: From all the scores to the threshold that a model's score must reach.
+        represent: From the n vectors that passed to their squared distances, [n, n].
+        cluster: From those distances, K and a generator to each model's cluster, from 0 to K - 1.
+        choose: From one cluster's scores and sizes to the position of its representative.
+    """
+
+    filter: Callable[[np.ndarray], float] | None = None
+    represent: Callable[[list[np.ndarray]], ArrayLike] | None = None
+    cluster: Callable[[np.ndarray, int, np.random.Generator], ArrayLike] | None = None
+    choose: Callable[[np.ndarray, np.ndarray], int] | None = None
+
+
+PAPERS_STEPS = Steps()
+
+
 @dataclass(frozen=True, eq=False)
 class Selection:
     """DeDES's team, and the steps that led to it."""
@@ -70,6 +90,7 @@ class Selection:
     readmitted: np.ndarray  # those among them that scored below delta
     clusters: np.ndarray  # every model's cluster, or -1
     by_data: np.ndarray  # for each cluster: did it pick by size, rather than by score?
+    own_choice: bool = False  # whether a user's step picked instead
 
     def reason(self, model: int) -> str:
         """Why this model was chosen or left out."""
@@ -80,6 +101,7 @@ class Selection:
             return "passed over: DBSCAN put it in no cluster"
         size = np.count_nonzero(self.clusters == c)
         merit = "the most data" if self.by_data[c] else "the best score"
+        merit = "your step's choice" if self.own_choice else merit
         if model not in self.team:
             return f"passed over: another model has {merit} in cluster {c} ({size} models)"
         note = ", readmitted from below the threshold" if model in self.readmitted else ""
@@ -96,6 +118,7 @@ def dedes(
     rng: np.random.Generator,
     settings: Settings = PUBLISHED,
     architectures: Sequence[Hashable] | None = None,
+    steps: Steps = PAPERS_STEPS,
 ) -> Selection:
     """Filter the models by score, cluster their parameters, and take one from each cluster.
 
@@ -103,12 +126,12 @@ def dedes(
     Models whose vectors differ in length, or whose `architectures` differ, are reduced apart.
     """
     scores, sizes = check_market(vectors, scores, sizes, K, architectures)
-    delta, kept, readmitted = shortlist(scores, K, settings)  # 1. filter
-    distances = represent(vectors, kept, settings, architectures)  # 2. represent
-    clusters = cluster_kept(distances, kept, len(scores), K, settings, rng)  # 3. cluster
-    team, by_data = representatives(clusters, scores, sizes, settings)  # 4. choose
+    delta, kept, readmitted = shortlist(scores, K, settings, steps)  # 1. filter
+    distances = represent(vectors, kept, settings, architectures, steps)  # 2. represent
+    clusters = cluster_kept(distances, kept, len(scores), K, settings, rng, steps)  # 3. cluster
+    team, by_data = representatives(clusters, scores, sizes, settings, steps)  # 4. choose
 
-    selection = Selection(team, delta, kept, readmitted, clusters, by_data)
+    selection = Selection(team, delta, kept, readmitted, clusters, by_data, bool(steps.choose))
     _warn_if_unusual(selection, K, settings, len(set(_groups(vectors, kept, architectures))) > 1)
     return selection
 
@@ -174,20 +197,30 @@ def ld(
 
 
 def shortlist(
-    scores: np.ndarray, K: int, settings: Settings
+    scores: np.ndarray, K: int, settings: Settings, steps: Steps = PAPERS_STEPS
 ) -> tuple[float, np.ndarray, np.ndarray]:
     """The threshold, the models kept, and those of them readmitted to make up K."""
-    delta = threshold(scores, settings.p_low, settings.p_high, settings.s, settings.rule)
+    if steps.filter:
+        delta = float(_returned("filter", steps.filter(scores), (), "one number"))
+    else:
+        delta = threshold(scores, settings.p_low, settings.p_high, settings.s, settings.rule)
     passed = passing(scores, delta)
     kept = passed if len(passed) >= K else top(scores, K)
     return delta, kept, np.setdiff1d(kept, passed)
 
 
 def represent(
-    vectors: Vectors, kept: np.ndarray, settings: Settings, architectures: Sequence[Hashable] | None
+    vectors: Vectors,
+    kept: np.ndarray,
+    settings: Settings,
+    architectures: Sequence[Hashable] | None,
+    steps: Steps = PAPERS_STEPS,
 ) -> np.ndarray:
     """The squared distances between the kept models, once they are reduced and scaled."""
     survivors = [_vector(vectors, i) for i in kept]
+    if steps.represent:
+        shape = len(kept), len(kept)
+        return _returned("represent", steps.represent(survivors), shape, f"distances, as {shape}")
     groups = _groups(vectors, kept, architectures)
     if len(set(groups)) > 1:
         reduction = "pca" if settings.reduction == "none" else settings.reduction
@@ -204,25 +237,51 @@ def cluster_kept(
     K: int,
     settings: Settings,
     rng: np.random.Generator,
+    steps: Steps = PAPERS_STEPS,
 ) -> np.ndarray:
     """The cluster of each of the m models. Those that were not kept get -1."""
     clusters = np.full(m, UNCLUSTERED)
-    clusters[kept] = cluster(distances, K, settings.clustering, rng)
+    if steps.cluster:
+        wanted = f"a number from 0 to {K - 1} for each of the {len(kept)} models"
+        found = steps.cluster(distances, K, rng)
+        clusters[kept] = _returned("cluster", found, kept.shape, wanted, range(K))
+    else:
+        clusters[kept] = cluster(distances, K, settings.clustering, rng)
     return clusters
 
 
 def representatives(
-    clusters: np.ndarray, scores: np.ndarray, sizes: np.ndarray, settings: Settings
+    clusters: np.ndarray,
+    scores: np.ndarray,
+    sizes: np.ndarray,
+    settings: Settings,
+    steps: Steps = PAPERS_STEPS,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The team of one model per cluster, and whether each cluster picked by data."""
     team, by_data = [], np.zeros(clusters.max() + 1, bool)
     for c in np.unique(clusters[clusters != UNCLUSTERED]):
         members = np.flatnonzero(clusters == c)
+        if steps.choose:
+            found, places = steps.choose(scores[members], sizes[members]), range(len(members))
+            wanted = f"a position from 0 to {places[-1]}"
+            team.append(members[int(_returned("choose", found, (), wanted, places))])
+            continue
         descending = np.sort(sizes[members])[::-1]
         uneven = descending[len(members) // 2] / descending[0] < settings.tau
         by_data[c] = {"mixed": uneven, "score": False, "data": True}[settings.representative]
         team.append(members[(sizes if by_data[c] else scores)[members].argmax()])
     return np.sort(team), by_data
+
+
+def _returned(
+    step: str, value: Any, shape: tuple[int, ...], wanted: str, allowed: range | None = None
+) -> np.ndarray:
+    """What a user's step gave, once it is known to fit the next."""
+    numbers = np.asarray(value)
+    fits = numbers.shape == shape and numbers.dtype.kind in "iuf" and np.isfinite(numbers).all()
+    if not fits or (allowed is not None and not np.isin(numbers, allowed).all()):
+        raise InputError(f"The step `{step}` returned {numbers.tolist()!r:.60}. Return {wanted}.")
+    return numbers.astype(float)
 
 
 def check_team_size(K: int, m: int) -> int:

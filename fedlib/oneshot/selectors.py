@@ -25,6 +25,7 @@ class Uploads:
         head_weights: Last layers, as [classes, features].
         settings: The paper's DeDES for this market, whose clustering depends on the partition.
         shares: Class shares, where an experiment grants them in place of the estimated ones.
+        layers: A vector for each model, where an experiment studies another layer than the last.
     """
 
     scores: np.ndarray
@@ -34,6 +35,7 @@ class Uploads:
     architectures: Sequence[str]
     settings: Settings = PUBLISHED
     shares: Any = None
+    layers: Sequence[np.ndarray] | None = None
 
     @classmethod
     def of(cls, market: Any, **changes: Any) -> "Uploads":
@@ -51,7 +53,9 @@ class Uploads:
         return len(self.head_weights[0])
 
     def vectors(self) -> list[np.ndarray]:
-        """Each last layer as one vector: its weight, then its bias."""
+        """Each last layer as one vector: its weight, then its bias. Or else `layers`."""
+        if self.layers is not None:
+            return list(self.layers)
         heads = zip(self.head_weights, self.head_biases, strict=True)
         return [np.concatenate([weight.ravel(), bias]) for weight, bias in heads]
 

@@ -13,7 +13,7 @@ from fedlib.errors import InputError
 from fedlib.oneshot import SelectionWarning, Settings, cv, dedes, ds, ld, rs, threshold
 from fedlib.oneshot.cluster import cluster, kmeans_plus_plus, lloyd
 from fedlib.oneshot.represent import reduce, reduce_groups, scale, squared_distances
-from fedlib.oneshot.select import representatives
+from fedlib.oneshot.select import Steps, representatives
 
 SCORES = np.array([50, 60, 70, 80, 90])
 UNFILTERED = Settings(s=0)
@@ -232,3 +232,32 @@ def test_the_2022_settings_choose_their_clustering_by_partition():
 def test_ld_warns_of_readmitted_models_as_dedes_does():
     with pytest.warns(SelectionWarning, match="Only 0 models"):
         assert ld(np.eye(5), SCORES, np.ones(5), 2, rng(), Settings(s=3)).tolist() == [3, 4]
+
+
+FOUR = [[0.0], [0.1], [0.9], [1.0]], [70, 80, 71, 81], [100, 99, 100, 99]
+
+
+@pytest.mark.parametrize(
+    ("step", "team"),
+    [
+        ({}, [1, 3]),  # the better score of each close pair
+        ({"filter": lambda scores: 70.5, "choose": lambda scores, sizes: 0}, [1, 2]),
+        ({"represent": lambda vectors: np.not_equal.outer([0, 1, 0, 1], [0, 1, 0, 1]) * 1}, [2, 3]),
+        ({"cluster": lambda distances, K, rng: [0, 1, 1, 1]}, [0, 3]),
+        ({"choose": lambda scores, sizes: sizes.argmax()}, [0, 2]),
+    ],
+)
+def test_one_step_can_be_replaced_and_the_others_stay(step, team):
+    settings = Settings(s=0, clustering="ward")
+    found = dedes(*FOUR, 2, np.random.default_rng(0), settings, steps=Steps(**step))
+    assert found.team.tolist() == team
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("filter", [1, 2]), ("represent", [[0]]), ("cluster", [0, 1, 2, 2]), ("choose", -1)],
+)
+def test_a_step_that_returns_the_wrong_thing_is_named(name, value):
+    steps = Steps(**{name: lambda *_: value})
+    with pytest.raises(InputError, match=f"The step `{name}` returned"):
+        dedes(*FOUR, 2, np.random.default_rng(0), Settings(s=0), steps=steps)
