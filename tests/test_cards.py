@@ -9,23 +9,20 @@ import numpy as np
 import pytest
 import torch
 from joblib.externals import loky
+from pretend_cuda import CARD, GIB, forget_devices, pretend_card
 from toys import Walk
 
 import fedlib
-from fedlib.cohort import devices
+from fedlib.cohort import Network, cohort_size, devices
 from fedlib.errors import InputError
+from fedlib.models import build
 from fedlib.personal.methods.local import Local
 from fedlib.runs import compute, machine, workers
 from fedlib.runs.provenance import provenance
+from fedlib.seeds import stream
 
 cudnn = torch.backends.cudnn
 TAKEN = "CUDA error: CUDA-capable device(s) is/are busy or unavailable\nand more"
-
-
-def forget():
-    """As in a new process."""
-    for remembered in (devices.device_kind, devices.default_device, machine.claimed_device):
-        remembered.cache_clear()
 
 
 @pytest.fixture
@@ -37,9 +34,9 @@ def driver(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    forget()
+    forget_devices()
     yield
-    forget()
+    forget_devices()
 
 
 @pytest.fixture
@@ -104,7 +101,7 @@ def test_with_no_card_that_works_the_error_gives_each_ones_cause(cards, choose):
 
 def test_workers_take_the_cards_in_turn_and_keep_them(cards):
     def new_worker():
-        forget()
+        forget_devices()
         return machine.claimed_device().index
 
     assert machine.workers() == 3
@@ -112,6 +109,36 @@ def test_workers_take_the_cards_in_turn_and_keep_them(cards):
     assert machine.claimed_device().index == 1
     machine._claims[2].lock.release()
     assert new_worker() == 2
+
+
+def test_a_user_without_a_name_can_take_a_card(cards, monkeypatch):
+    def unknown_user(uid):
+        raise KeyError(uid)
+
+    for name in ("LOGNAME", "USER", "LNAME", "USERNAME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", unknown_user)
+    assert machine.claimed_device().index == 0
+
+
+@pytest.mark.parametrize(
+    ("free", "variables", "share"),
+    [
+        (15.5, {"FEDLIB_WORKERS": "1"}, 16),  # a context's own memory changes no cohort
+        (8, {"FEDLIB_WORKERS": "1"}, 8),
+        (16, {"FEDLIB_WORKERS": "4"}, 4),
+        (8, {"FEDLIB_WORKERS": "1", machine.ALL_WORKERS: "4"}, 2),
+    ],
+)
+def test_workers_share_what_is_free_on_a_card(free, variables, share, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    net = Network(build("lenet", (1, 28, 28), 10, stream(0)), torch.zeros(2, 1, 28, 28))
+    with pretend_card(free=int(free * GIB), total=16 * GIB):
+        net.device = machine.claimed_device()
+        assert net.device == CARD
+        assert cohort_size(net, 512) == share * GIB // 2 // (4 * net.training_floats(512))
 
 
 def test_the_parent_opens_no_context_even_for_one_short_job(cards, tmp_path, monkeypatch):

@@ -1,7 +1,6 @@
 """Every kind of job, on another device against the CPU.
 
-Without a GPU the other device is a pretend one. It computes on the CPU, and refuses what CUDA
-would: mixing its tensors with the host's, and handing one to NumPy.
+Without a GPU the other device is the pretend card.
 """
 
 import dataclasses
@@ -9,8 +8,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
+from pretend_cuda import CARD, Refused, pretend_card
 
 from fedlib.cohort.devices import deterministic
 from fedlib.experiments.distillation import DenseJob
@@ -21,67 +19,9 @@ from fedlib.oneshot.dense import Recipe
 from fedlib.personal import METHODS, make_method
 from fedlib.runs.job import Workspace
 
-PRETEND = torch.device("mps")  # only a name: nothing ever reaches that backend
-
-
-def is_pretend(value):
-    return isinstance(value, torch.device) and value == PRETEND
-
-
-def storage(tensor):
-    return torch.func.debug_unwrap(tensor).untyped_storage()
-
-
-def resident(tensor):
-    return getattr(storage(tensor), "resident", False)
-
-
-class PretendGenerator(torch.Generator):
-    device = PRETEND
-
-
-class PretendDevice(TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        name, kwargs = function.__name__, kwargs or {}
-        leaves = tree_leaves((args, kwargs))
-        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        there = any(map(resident, tensors))
-        if name == "__get__" and there and function.__self__.__name__ in ("device", "is_cpu"):
-            return PRETEND if function.__self__.__name__ == "device" else False
-        if name in ("_parse_to", "device"):
-            return function(*args, **kwargs)
-        assert not (there and name in ("numpy", "__array__")), "NumPy cannot read the device"
-
-        named = [leaf for leaf in leaves if isinstance(leaf, torch.device)]
-        named += [torch.device(leaf) for leaf in leaves if isinstance(leaf, str) and leaf == "cpu"]
-        moves = bool(named) or name in ("to", "cpu")
-        if moves:
-            there = is_pretend(named[0]) if named else name == "to" and resident(tensors[-1])
-        elif name in ("__getitem__", "__setitem__"):  # the host may index the device's tensors
-            scatters = any(isinstance(index, torch.Tensor) for index in tree_leaves(args[1]))
-            values = [v for v in args[2:] if scatters and isinstance(v, torch.Tensor) and v.ndim]
-            assert not there or all(map(resident, [args[0], *values])), f"{name} mixes devices"
-        elif name in ("copy_", "__set__", "_has_compatible_shallow_copy_type") or "new_" in name:
-            there = resident(tensors[name == "__set__" and len(tensors) > 1])
-        else:
-            assert not there or all(resident(t) or not t.ndim for t in tensors), (
-                f"{name} mixes devices"
-            )
-
-        args, kwargs = tree_map(
-            lambda v: torch.device("cpu") if is_pretend(v) else v, (args, kwargs)
-        )
-        result = function(*args, **kwargs)
-        if moves and any(storage(result) is storage(t) and resident(t) != there for t in tensors):
-            result = result.clone()
-        for tensor in tree_leaves(tuple(result) if isinstance(result, tuple) else result):
-            if there and isinstance(tensor, torch.Tensor):
-                storage(tensor).resident = True
-        return result
-
 
 @pytest.fixture(params=["pretend", pytest.param("cuda", marks=pytest.mark.cuda)])
-def on_both(request, tmp_path, monkeypatch):
+def on_both(request, tmp_path):
     """Runs a job and what it needs on the CPU and on the other device, and returns both results."""
 
     def run(job, device):
@@ -97,12 +37,8 @@ def on_both(request, tmp_path, monkeypatch):
         if request.param == "cuda":
             with deterministic():  # and nothing else, so TF32 is as it is in production
                 return expected, run(job, torch.device("cuda"))
-        host = torch.Generator
-        monkeypatch.setattr(
-            torch, "Generator", lambda on="cpu": (PretendGenerator if is_pretend(on) else host)()
-        )
-        with PretendDevice():
-            return expected, run(job, PRETEND)
+        with pretend_card():
+            return expected, run(job, CARD)
 
     return both
 
@@ -115,15 +51,28 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
-def test_the_pretend_device_refuses_what_cuda_would():
-    with PretendDevice():
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda host, card: host + card,
+        lambda host, card: card.numpy(),
+        lambda host, card: host[card.long() - 2],
+        lambda host, card: card.__setitem__([0, 1], host),
+        lambda host, card: torch.stack([card[0], host[0]]),
+        lambda host, card: host[0].add_(card[0]),
+        lambda host, card: card.uniform_(generator=torch.Generator()),
+        lambda host, card: torch.rand(2, generator=torch.Generator("cuda")),
+        lambda host, card: card.long() @ card.long(),
+    ],
+)
+def test_the_pretend_card_refuses_what_cuda_would(mistake):
+    with pretend_card():
         host = torch.ones(2)
-        device = host.to(PRETEND) * torch.tensor(2.0)
-        assert device[torch.tensor([0])].device == PRETEND
-        assert device.cpu().numpy().tolist() == [2, 2]
-        for mistake in (lambda: host + device, device.numpy, lambda: host[device.long() - 2]):
-            with pytest.raises(AssertionError):
-                mistake()
+        card = host.cuda() * torch.tensor(2.0)
+        assert (card[torch.tensor([0])].device, card.is_cuda) == (CARD, True)
+        assert card.cpu().numpy().tolist() == [2, 2]
+        with pytest.raises(Refused):
+            mistake(host, card)
 
 
 def test_a_market(on_both):

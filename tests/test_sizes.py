@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from pretend_cuda import GIB, pretend_card
 
 from fedlib.cohort import Network, cohort_size
 from fedlib.cohort.batches import Batch
@@ -27,7 +28,7 @@ def on_meta(name):
 
 
 @pytest.mark.parametrize("name", ["lenet", "vgg5", "resnet18", "resnet50", "densenet121", "dla"])
-def test_a_step_keeps_no_more_for_its_gradient_than_a_cohort_is_sized_for(name, monkeypatch):
+def test_a_step_keeps_no_more_for_its_gradient_than_a_cohort_is_sized_for(name):
     net, kept = on_meta(name), {}
     with torch.device("meta"):
         rows, real = torch.zeros(2, net.size), torch.ones(2, 128, dtype=torch.bool)
@@ -40,11 +41,10 @@ def test_a_step_keeps_no_more_for_its_gradient_than_a_cohort_is_sized_for(name, 
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         net.gradient(Question(rows[:, : net.P], buffers, batch, [torch.Generator()] * 2))
-    card = SimpleNamespace(total_memory=80 * 2**30)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     net.device = torch.device("cuda")
-    clients = cohort_size(net, 128)
-    assert clients >= 6 and clients * sum(kept.values()) / 2 < card.total_memory / 2
+    with pretend_card(free=80 * GIB, total=80 * GIB):
+        clients = cohort_size(net, 128)
+    assert clients >= 6 and clients * sum(kept.values()) / 2 < 80 * GIB / 2
 
 
 def test_results_that_are_not_held_leave_memory_as_a_loop_goes_on(tmp_path):

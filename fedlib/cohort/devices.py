@@ -17,6 +17,8 @@ _REMEDY = (
     "Free a card, update the NVIDIA driver, or install a PyTorch built for this card and driver. "
     "To train on the CPU, set CUDA_VISIBLE_DEVICES to nothing."
 )
+ROOM = "Free the card, or lower FEDLIB_WORKERS or the batch size."
+_shares: dict[torch.device, int] = {}
 
 
 @cache
@@ -38,8 +40,11 @@ def default_device() -> torch.device:
     )
 
 
-def take_card(first: int) -> torch.device:
-    """Make current the first card from this one on that has room for a cohort, else the freest."""
+def take_card(first: int, sharers: int = 1) -> torch.device:
+    """Make current the first card from this one on that has room for a cohort, else the freest.
+
+    `sharers` is the number of processes, this one included, that will train on it.
+    """
     count, free, faults = torch.cuda.device_count(), {}, ""
     for card in (torch.device("cuda", (first + i) % count) for i in range(count)):
         try:
@@ -52,7 +57,25 @@ def take_card(first: int) -> torch.device:
     if not free:
         raise InputError(f"PyTorch can use no visible GPU.{faults} {_REMEDY}")
     torch.cuda.set_device(card := max(free, key=free.__getitem__))
+    _shares[card] = int(free[card] * memory(card)) // sharers
     return card
+
+
+def share_of(card: torch.device) -> int:
+    """The bytes that this process may fill: its part of what was free when it took the card."""
+    card = torch.device("cuda", torch.cuda.current_device()) if card.index is None else card
+    if card not in _shares:
+        _shares[card] = torch.cuda.mem_get_info(card)[0]
+    return _shares[card]
+
+
+@contextmanager
+def explaining_a_full_card() -> Iterator[None]:
+    """Say what to do when a card runs out of memory all the same, as when another user fills it."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise InputError(f"The GPU ran out of memory. {ROOM}") from None
 
 
 def installed_cards() -> list[str]:

@@ -1,5 +1,6 @@
 """An architecture, ready to run any cohort of its models."""
 
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedlib.cohort.batches import Batch
+from fedlib.cohort.devices import ROOM, memory, share_of
 from fedlib.cohort.layers import Pass
 from fedlib.cohort.layout import Layout
 from fedlib.cohort.losses import LocalBatch, Loss, Outputs, cross_entropy
@@ -206,11 +208,19 @@ class Network(Layout):
 
 
 def cohort_size(net: Network, batch_size: int) -> int:
-    """How many clients run at a time. It depends on the kind of device, never on its load."""
+    """How many clients run at a time. On a card, as many as fill half of our share of it."""
     activations = net.activations * batch_size
     if net.device.type == "cuda":
-        floats = torch.cuda.get_device_properties(net.device).total_memory // 4
-        return max(1, min(1024, floats // 2 // net.training_floats(batch_size)))
+        room, each = share_of(net.device), 4 * net.training_floats(batch_size)
+        if each > room:
+            raise InputError(
+                f"One client takes about {each / 2**20:,.0f} MiB at a batch size of {batch_size}, "
+                f"and this process's share of the GPU's free memory is {room / 2**20:,.0f}. {ROOM}"
+            )
+        # Rounded up to eighths of the card, or each small change of load would change the rounding.
+        eighth = memory(net.device) // 8
+        room = min(math.ceil(room / eighth) * eighth, room * 5 // 4)
+        return max(1, min(1024, room // 2 // each))
     if net.fused:  # most of its activations are never written
         activations //= 4
     return max(1, min(64, _CPU_ACTIVATIONS // activations, _CPU_WEIGHTS // net.size))

@@ -1,8 +1,8 @@
 """The hardware: how many workers it takes, how each is set up, and how to name it."""
 
 import ctypes
-import getpass
 import itertools
+import math
 import os
 import platform
 import signal
@@ -24,6 +24,7 @@ from tqdm import tqdm
 from fedlib.cohort import devices
 from fedlib.errors import InputError
 
+ALL_WORKERS = "FEDLIB_ALL_WORKERS"  # a sweep sets it, since each of its kernels has only a few
 _WORKER_BYTES = 2 * 2**30
 _claims: list[object] = []  # a lock lasts only as long as its object
 
@@ -59,12 +60,14 @@ def claimed_device() -> torch.device:
     """The device for this process's jobs. The workers of all runs on a host take cards in turn."""
     if devices.device_kind() == "cpu":
         return torch.device("cpu")
-    folder = Path(tempfile.gettempdir()) / f"fedlib-cards-{getpass.getuser()}"
+    user = os.getuid() if os.name == "posix" else ""  # in a container it may have no name
+    folder = Path(tempfile.gettempdir()) / f"fedlib-cards-{user}"
     for turn in itertools.count():
         with suppress(Timeout):
             _claims.append(FileLock(folder / f"{turn}.lock").acquire(timeout=0))
             break
-    return devices.take_card(turn)
+    on_this_host = max(turn + 1, count_from(ALL_WORKERS) or workers())
+    return devices.take_card(turn, math.ceil(on_this_host / torch.cuda.device_count()))
 
 
 def keep_freed_memory() -> None:
@@ -90,6 +93,10 @@ def deaf_children() -> Iterator[None]:
 def start_worker(parent: int) -> None:
     """Make this process safe to kill, and end it when `parent` ends, even by being killed."""
     tqdm.set_lock(threading.RLock())  # its own lock is a semaphore, which a kill would leak
+    from joblib.externals.loky import process_executor
+
+    # loky would replace a worker that has grown by 300 MB, as loading a dataset can make it.
+    process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
 
     def watch() -> None:
         with suppress(psutil.NoSuchProcess):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from fedlib import personal
 from fedlib.cohort import Network, Pool, default_device
-from fedlib.cohort.devices import deterministic
+from fedlib.cohort.devices import deterministic, explaining_a_full_card
 from fedlib.errors import InputError, naming, unknown
 from fedlib.files import csv_text
 from fedlib.models import build
@@ -118,6 +118,7 @@ class Personalized:
 
 
 @deterministic()
+@explaining_a_full_card()
 def personalize(
     data: str | Path | Mapping[str, ArrayLike] | pd.DataFrame,
     method: str | Method | Sequence[str | Method] | None = None,

@@ -12,14 +12,16 @@ import pandas as pd
 from torch import Tensor
 from tqdm import tqdm
 
-from fedlib import personal
-from fedlib.cohort import evaluate, predict, sgd
+from fedlib import cohort, personal
+from fedlib.cohort import Network, Pool, evaluate, predict, sgd
+from fedlib.cohort.devices import torch_threads
 from fedlib.errors import InputError
 from fedlib.experiments.federations.rounds import resumable_rounds
 from fedlib.files import writable_cache
 from fedlib.personal import Federation, Method, Progress, Round
 from fedlib.runs.job import Workspace
 from fedlib.runs.sources import code_hash
+from fedlib.seeds import stream
 
 FORMAT = 1
 MAX_ROUNDS = 1024
@@ -152,6 +154,19 @@ def _point(method: Method, federation: Federation, at: Progress) -> tuple[int, f
     return at.round, accuracy, float(scores.loss[scores.count > 0].mean())
 
 
+def _one_step(federation: Federation) -> Tensor:
+    """What a user's module computes, since it may have no source to hash.
+
+    The step is taken on the CPU: on a card, some layers' gradients differ from run to run.
+    """
+    few = federation.splits[0].train[:8]
+    pool = Pool(federation.pool.x[few].cpu(), federation.pool.y[few].cpu())
+    net = Network(federation.net.template, pool.x[:1], stack=False)
+    models, shards = federation.initial[None].cpu(), [np.arange(len(few))]
+    with torch_threads(1):
+        return cohort.train(net, models, pool, shards, [stream(0)], sgd(0.1), batch_size=8).models
+
+
 def _workspace(method: Method, federation: Federation, validation: object) -> Workspace | None:
     """The folder for this very run, however many rounds it is asked for."""
     code = code_hash(type(method), resumable_rounds)
@@ -162,11 +177,7 @@ def _workspace(method: Method, federation: Federation, validation: object) -> Wo
     sizes = [(len(split.train), len(split.val)) for split in federation.splits]
     identity = (code, method, terms, sizes, validation, net.signature, net.device.type)
     digest = hashlib.sha256(repr(identity).encode())
-    # A user's module may have no source to hash, so one training step stands for what it computes.
-    trial = Round(federation, 0, np.array([0]), "identify")
-    few = [federation.splits[0].train[:8]]
-    stepped = trial.train(trial.broadcast(federation.initial), sgd(0.1), shards=few, epochs=1)
-    for tensor in (federation.initial, stepped, pool.x, pool.y):
+    for tensor in (federation.initial, _one_step(federation), pool.x, pool.y):
         digest.update(tensor.cpu().contiguous().numpy().data)
     for split in federation.splits:
         digest.update(np.concatenate([split.train, split.val]).data)
