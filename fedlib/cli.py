@@ -39,7 +39,7 @@ def cli() -> None:
 @click.option(
     "-p", "changes", nargs=2, multiple=True, metavar="NAME VALUE", help="Set a parameter."
 )
-@click.option("--dry-run", is_flag=True, help="List the jobs, with the time and disk they need.")
+@click.option("--dry-run", is_flag=True, help="Price the jobs. It needs no data.")
 @click.option("--keep-outputs", is_flag=True, help="Store the outputs in the notebooks themselves.")
 @scheduler_option
 def reproduce(
@@ -64,8 +64,10 @@ def reproduce(
         k: parse_value(k, v) for k, v in changes
     }
     asked = parameters.pop("out", None) or out
-    tasks, default = reproduction.prepare(only.replace(",", " ").split(), parameters)
+    names = only.replace(",", " ").split()
+    tasks, default = reproduction.prepare(names, parameters, needs_data=not dry_run)
     if dry_run:
+        click.echo("".join(task.listing.changes for task in tasks), nl=False, err=True)
         table, summary = estimate.dry_run(tasks)
         click.echo(table, nl=False)
         click.echo(summary, err=True)

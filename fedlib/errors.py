@@ -12,6 +12,23 @@ T = TypeVar("T")
 class InputError(ValueError):
     """Bad input. The message names the file or value, the cause and the remedy."""
 
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows."""
+        return [f"Error: {self}"]
+
+
+class NoEffect(InputError):
+    """The parameter `name` would change nothing in a notebook."""
+
+    def __init__(self, message: str, name: str = "", valid: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.name, self.valid = name, list(valid)
+
+    @classmethod
+    def unknown(cls, name: str, valid: Iterable[str]) -> "NoEffect":
+        """For a name that is not among the notebook's `valid` ones."""
+        return cls(str(unknown("parameter", name, names := list(valid))), name, names)
+
 
 class RunFailed(RuntimeError):
     """Work stopped before its end. The message says where to look."""

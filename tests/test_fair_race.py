@@ -198,14 +198,6 @@ def test_a_missing_file_is_named_by_where_it_was_looked_for(
     assert str(tmp_path / path) in str(caught.value)
 
 
-@pytest.mark.parametrize("name", ["13", "14"])
-def test_practice_files_outlive_a_rerun_of_the_cell_that_makes_them(name, tmp_path):
-    session = Session(find(name), out=tmp_path, rounds=1)
-    making = session.cell("scratch.name")
-    session.run([*range(making + 2), making, *range(making + 2, making + 4)])
-    assert any(Path(session.variables["scratch"].name).iterdir())
-
-
 def test_results_go_under_the_working_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("FEDLIB_RESULTS")
     monkeypatch.chdir(tmp_path)

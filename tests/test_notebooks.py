@@ -100,6 +100,7 @@ def test_a_name_that_passes_between_cells_is_bound_in_only_one(notebook):
     cells = [names_in(source) for source in notebook.code]
     bindings = Counter(name for bound, _ in cells for name in bound)
     assert {name for _, read in cells for name in read if bindings[name] > 1} == set()
+    assert {name for name in notebook.parameters if bindings[name] > 1} == set()
 
 
 @each_notebook

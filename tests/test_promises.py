@@ -33,8 +33,8 @@ def documented():
 
 
 def is_called(item):
-    is_warning = inspect.isclass(item) and issubclass(item, Warning)
-    return inspect.isfunction(item) or (inspect.isclass(item) and not is_warning)
+    is_raised = inspect.isclass(item) and issubclass(item, Exception)
+    return inspect.isfunction(item) or (inspect.isclass(item) and not is_raised)
 
 
 def surface():

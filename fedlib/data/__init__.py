@@ -11,3 +11,4 @@ from fedlib.data.partitions import (
     partition_label,
 )
 from fedlib.data.sources import DATASETS, DataUnavailable, load_dataset
+from fedlib.data.sources.outlines import outline

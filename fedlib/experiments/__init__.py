@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedlib.experiments.run import start
+    from fedlib.experiments.starting import start
 
 __all__ = ["start"]
 
@@ -11,7 +11,7 @@ __all__ = ["start"]
 def __getattr__(name: str) -> Any:
     # Workers import this package too, and have no use for pandas or matplotlib.
     if name == "start":
-        from fedlib.experiments.run import start
+        from fedlib.experiments.starting import start
 
         return start
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from fedlib.cohort import Network, Pool, evaluate, predict
-from fedlib.data import load_dataset
+from fedlib.data import load_dataset, outline
 from fedlib.experiments.markets import MarketJob, market_case, market_job
 from fedlib.experiments.markets.settings import MarketProfile, Partition
 from fedlib.models import build
@@ -209,5 +209,5 @@ class _Checkpoints:
 
 
 def _dealt(job: MarketJob) -> int:
-    everything = len(load_dataset(job.dataset))
+    everything = len(outline(job.dataset))
     return min(everything, job.m * (job.samples or everything))

@@ -1,28 +1,38 @@
-"""A whole profile, and the setting that each of a notebook's parameters stands for."""
+"""A whole profile, and the one way in which a file or a parameter changes it.
 
-from collections.abc import Mapping, Sequence
+A later value wins. It also removes the narrower values that would hide it, so a learning rate that
+the user gives takes the place of the rates that were tuned for each method.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedlib.errors import InputError, unknown
+from fedlib.errors import InputError, choose
 from fedlib.experiments.distillation import DenseProfile
-from fedlib.experiments.federations.settings import FederationProfile, FederationSetup
+from fedlib.experiments.federations.settings import (
+    BY_HAND,
+    NOT_TUNED,
+    FederationProfile,
+    FederationSetup,
+)
 from fedlib.experiments.markets.settings import SETUPS, MarketTraining
 from fedlib.experiments.privacy import PrivacyProfile, Watermark
 from fedlib.oneshot.dense import Recipe
 from fedlib.oneshot.select import check_team_size
 from fedlib.plugins import short_name
-from fedlib.runs.profile import assign, read_profile, without_seed_counts
+from fedlib.runs.parameters import as_list
+from fedlib.runs.profile import Key, leaves, put, read_files, value_at
 
 _MARKETS = (*SETUPS, "enumeration", "sweeps")
 _SCALES = ("few", "many", "heatmap")
 _TRAINING = dict.fromkeys(MarketTraining.model_fields, ("training",))
 
-# For each section, the parts that hold a parameter's setting; "" is the section itself. Any other
-# parameter is the section's own setting of that name. K has a rule of its own, in `override`.
-PARTS: dict[str, dict[str, Sequence[str]]] = {
-    "oneshot": _TRAINING
-    | {"m": SETUPS, **dict.fromkeys(("dataset", "model", "partitions"), _MARKETS)},
+# For each section, the places that hold a parameter's setting; "" is the section itself. Any other
+# parameter is the section's own setting of that name. A parameter goes to all of its places, so
+# that notebooks which are given the same ones still share their markets.
+PLACES: dict[str, dict[str, tuple[str, ...]]] = {
+    "oneshot": _TRAINING | {"m": SETUPS, "K": SETUPS, "model": _MARKETS, "partitions": _MARKETS},
     "coverage": dict.fromkeys(("epochs", "test_images"), ("field.training",)),
     "dense": _TRAINING | dict.fromkeys(vars(Recipe()), ("recipe",)),
     "privacy": dict.fromkeys(Watermark.model_fields, ("watermark",)),
@@ -30,75 +40,148 @@ PARTS: dict[str, dict[str, Sequence[str]]] = {
     "personal": dict.fromkeys(FederationSetup.model_fields, _SCALES)
     | {"methods": ("", *_SCALES), "partitions": ("", "tuning", *_SCALES)},
 }
+_BORROWED = {
+    "partitions": ["oneshot"],
+    "privacy": ["oneshot", "privacy"],
+    "protocols": ["personal", "protocols"],
+}
 
 
 class Profile(FederationProfile, DenseProfile, PrivacyProfile):
     """Everything that decides a reproduction's results: a section for each subject."""
 
 
-def load_profile(name: str | Path | None = None) -> Profile:
-    """A profile by name or file; by default `FEDLIB_PROFILE`'s, else `quick`."""
-    settings = read_profile(name)
-    return Profile.checked(settings, f"Profile {name or settings['name']}")
+def load_profile(name: str | Path | None = None, dataset: str | None = None) -> Profile:
+    """A profile by name or file; by default `FEDLIB_PROFILE`'s, else `quick`.
+
+    Give the `dataset` that will replace the profile's, since a file may have a rate for it.
+    """
+    label, (settings, *extensions) = read_files(name)
+    states_rate = ("personal", "lr") in leaves(extensions[-1] if extensions else settings)
+    for extension in extensions:
+        _change(settings, leaves(extension), dataset)
+    source = f"Profile {name or label}"
+    profile = Profile.checked(settings | {"name": label}, source)
+    if states_rate and profile.personal.every_method_has_a_rate():
+        raise InputError(
+            f"{source}: personal.lr would change nothing, since the same file gives every method "
+            "an lr under `tuned` or `fixed`. Change those, or put lr in a file that `extends` it."
+        )
+    return profile
 
 
-def section_names(sections: Sequence[str]) -> list[str]:
-    """The sections behind names such as "dense" and "oneshot.ensembles"."""
-    valid = [*PARTS, *(f"oneshot.{name}" for name in SETUPS)]
-    for name in sections:
-        if name not in valid:
-            raise unknown("section", name, valid)
-    return list(dict.fromkeys(name.partition(".")[0] for name in sections))
+def subjects_of(sections: Iterable[str]) -> list[str]:
+    """The profile's top-level sections behind names such as "dense" and "oneshot.ensembles"."""
+    behind = (_BORROWED.get(name, [name.partition(".")[0]]) for name in sections)
+    subjects = dict.fromkeys(subject for each in behind for subject in each)
+    for subject in subjects:
+        choose("section", subject, PLACES)
+    return list(subjects)
 
 
-def override(profile: Profile, sections: Sequence[str], changes: Mapping[str, Any]) -> Profile:
+def override(profile: Profile, sections: Collection[str], values: Mapping[str, Any]) -> Profile:
     """The profile with each parameter's setting changed, in the given sections. None is no change.
 
-    K goes to `coverage` if that is among them, and else to the setups that are named, as in
-    "oneshot.ensembles". Other changes reach all of `oneshot`, so that notebooks given the same
-    ones still share their markets. `row` keeps one row of Table 6, and `settings` changes methods'
-    own, as {method: {name: value}}.
+    `row` keeps one row of Table 6. K goes to the markets that are large enough for it.
     """
-    names = section_names(sections)
-    changes = {name: value for name, value in changes.items() if value is not None}
-    if "oneshot" in names and "row" in changes:
-        profile = profile.model_copy(update={"oneshot": profile.oneshot.with_row(changes["row"])})
+    subjects = subjects_of(sections)
+    values = {name: value for name, value in values.items() if value is not None}
+    if "oneshot" in subjects and "row" in values:
+        profile = profile.model_copy(update={"oneshot": profile.oneshot.with_row(values["row"])})
     settings = profile.model_dump()
-    for section in names:
-        for name, value in changes.items():
-            for part in PARTS[section].get(name, [""]):
-                holder = settings[section]
-                for step in filter(None, part.split(".")):
-                    holder = holder and holder[step]
-                assign(holder, name, value)
-    if "personal" in names and "settings" in changes:
-        _set_methods(settings["personal"], changes["settings"])
-    settings = without_seed_counts(settings) if "seeds" in changes else settings
-    settings |= {name: changes[name] for name in ("dataset", "seeds") if name in changes}
-    given = ", ".join(f"{name} = {value!r}" for name, value in changes.items())
+    changes: dict[Key, Any] = {}
+    for name, value in values.items():
+        for key in keys_of(name, settings, subjects):
+            takes_a_list = isinstance(value_at(settings, key), tuple) and name != "seeds"
+            changes |= leaves(as_list(value) if takes_a_list else value, key=key)
+    team_sizes = [changes.pop(key) for key in [*changes] if key[0] == "oneshot" and key[-1] == "K"]
+    _change(settings, changes)
+    given = ", ".join(f"{name} = {value!r}" for name, value in values.items())
     changed = Profile.checked(settings, f"Profile {profile.name} with {given}", "overriding")
 
-    used = [name for name in SETUPS if "oneshot" in sections or f"oneshot.{name}" in sections]
-    K = changes.get("K") if used and "coverage" not in names else None
-    if "coverage" in names and "K" in changes:
-        check_team_size(max(changed.coverage.K), changed.oneshot.sizes(changed.oneshot.main)[0])
-    oneshot = changed.oneshot.with_team_size(K, used)
+    named = {word for section in sections for word in section.split(".")}
+    used = [name for name in SETUPS if "oneshot" in sections or name in named]
+    oneshot = changed.oneshot.with_team_size(team_sizes[0] if team_sizes and used else None, used)
+    if ("coverage", "K") in changes:
+        check_team_size(max(changed.coverage.K), oneshot.sizes(oneshot.main)[0])
     # Only notebooks that name a setup study the markets; the others borrow a few settings.
     of_markets = any(name.startswith("oneshot.") for name in sections)
-    seeds = changed.seeds_of(changed.oneshot) if of_markets else changed.seeds
+    seeds = changed.seeds_of(oneshot) if of_markets else changed.seeds
     return changed.model_copy(update={"oneshot": oneshot, "seeds": seeds})
 
 
-def _set_methods(section: dict[str, Any], by_method: Any) -> None:
-    """Put these settings over the tuned ones, at every scale."""
-    if not isinstance(by_method, dict) or not all(isinstance(v, dict) for v in by_method.values()):
-        raise InputError(f"settings is {by_method!r}. Write it as {{method: {{name: value}}}}.")
-    setups = list(filter(None, (section["few"], section["many"], section["heatmap"])))
-    names = [name for part in (section, *setups) for name in part["methods"]]
-    names += section["readings"]
-    for method, values in by_method.items():
-        if method not in names:
-            raise unknown("method to set", method, [n for n in names if isinstance(n, str)])
-        section["origin"] += f" Set by hand: {short_name(method)}'s {', '.join(values)}."
-        for setup in setups:
-            setup["tuned"][method] = setup["tuned"].get(method, {}) | values
+def keys_of(name: str, settings: Mapping[str, Any], subjects: Collection[str]) -> list[Key]:
+    """The keys that a parameter stands for. `ditto.lam` is one method's setting."""
+    if name in ("dataset", "seeds"):
+        return [(name,)]
+    if "." in name:
+        method, _, setting = name.rpartition(".")
+        return [("personal", "fixed", method, setting)] if "personal" in subjects else []
+    if name == "K" and "coverage" in subjects:  # which tries several
+        return [("coverage", "K")]
+    keys: list[Key] = []
+    for section in subjects:
+        for place in PLACES[section].get(name, [""]):
+            holder: Key = (section, *filter(None, place.split(".")))
+            found = value_at(settings, holder)
+            if isinstance(found, tuple):  # the rows of a table
+                keys += [(*holder, row, name) for row in range(len(found))]
+            elif found and name in found:
+                keys.append((*holder, name))
+    return keys
+
+
+def hidden_by(key: Key, settings: Mapping[str, Any], dataset: str | None = None) -> list[Key]:
+    """The narrower keys that would hide a new value of this one."""
+    present = [other for other, value in leaves(settings, rows=True).items() if value is not None]
+    of_methods = [other for other in present if _is_a_methods(other)]
+    own_rates = [other for other in of_methods if other[-1] == "lr"]
+    match key:
+        case ("seeds",):
+            return [other for other in present if other[-1] == "seed_count"]
+        case ("dataset",):
+            return [other for other in present if other[-1] == "dataset" and other != key]
+        case ("personal", "lr"):
+            return own_rates + [other for other in present if other[:2] == ("personal", "rates")]
+        case ("personal", "rates", named):
+            used = dataset or value_at(settings, ("personal", "dataset")) or settings.get("dataset")
+            return own_rates if as_list(used) == [named] else []
+        case ("personal", "fixed", method, setting):
+            tuned = [other for other in of_methods if other[2:] == ("tuned", method, setting)]
+            if (method, setting) == ("pfedla", "hyper_lr"):
+                tuned += [other for other in present if other == ("personal", "heatmap_rate")]
+            return tuned
+    return []
+
+
+def _is_a_methods(key: Key) -> bool:
+    """Whether this is one method's setting, under `fixed` or a scale's `tuned`."""
+    match key:
+        case ("personal", "fixed", _, _) | ("personal", _, "tuned", _, _):
+            return True
+    return False
+
+
+def _change(
+    settings: dict[str, Any], changes: Mapping[Key, Any], dataset: str | None = None
+) -> None:
+    """Remove what would hide the new values, and then put them in."""
+    dataset = dataset or changes.get(("dataset",))
+    for *holder, name in {old for key in changes for old in hidden_by(key, settings, dataset)}:
+        del value_at(settings, tuple(holder))[name]
+    for key, value in changes.items():
+        put(settings, key, value)
+    by_hand = dict.fromkeys(filter(None, (_in_words(key, value) for key, value in changes.items())))
+    if by_hand and ("personal", "origin") not in changes:  # captions repeat the origin
+        origin = settings["personal"].get("origin", NOT_TUNED)
+        settings["personal"]["origin"] = f"{origin} {BY_HAND} {', '.join(by_hand)}."
+
+
+def _in_words(key: Key, value: Any) -> str | None:
+    """What a caption says of a method's setting that the user gave."""
+    match key:
+        case ("personal", "lr"):
+            return f"lr = {value} for every method"
+        case ("personal", "rates", dataset):
+            return f"lr = {value} on {dataset}"
+    return f"{short_name(str(key[-2]))}'s {key[-1]}" if _is_a_methods(key) else None

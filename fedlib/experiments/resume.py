@@ -15,6 +15,7 @@ from fedlib.report import Folder
 from fedlib.runs import manifest
 from fedlib.runs.compute import cache_entries
 from fedlib.runs.keys import job_code, key
+from fedlib.runs.provenance import TRAINING_LIBRARIES
 
 _COMPARED = ("few", "many")
 _READ = (*_COMPARED, "kept_layers")  # one k of that sweep is the compared HeurpFedLA
@@ -27,6 +28,7 @@ Parts = Mapping[str, Mapping[PersonalJob, Any]]
 class _Record(NamedTuple):
     key: str
     trained_on: str
+    versions: dict[str, str]
     summary: Summary
 
 
@@ -49,12 +51,12 @@ def resumed(run: Run, jobs: Parts) -> Parts:
     left = {job: job for part in _READ for job in jobs[part] if job not in records}
     others = {part: group for part, group in jobs.items() if part not in _READ}
     trained, results = run.compute([left, others])
-    run.note_data(records)
+    run.note_training(records, [record.versions for record in records.values()])
     print(f"Read {len(records)} runs from {folder.name}, which lacked {len(left)}.")
 
     for job, entry in zip(left, cache_entries(left), strict=True):
         summary = _as_in_a_csv(Summary.of(trained[job]))
-        records[job] = _Record(entry.folder.name, entry.trained_on(), summary)
+        records[job] = _Record(entry.folder.name, entry.trained_on(), entry.trained_with(), summary)
     if compared:
         _report(run, {job: records[job] for job in compared})
     return results | {part: {job: records[job].summary for job in jobs[part]} for part in _READ}
@@ -71,6 +73,7 @@ def _report(run: Run, records: Mapping[PersonalJob, _Record]) -> None:
         names
         | {"key": record.key, "trained_on": record.trained_on}
         | {"note": record.summary.note, "diverged": record.summary.diverged}
+        | {name: record.versions.get(name) for name in TRAINING_LIBRARIES}
         for names, _, record in named_runs(records)
     )
     caption = "The hardware that trained each compared run. The CSV also has its cache key."
@@ -103,5 +106,6 @@ def _read(folder: Folder) -> dict[str, _Record]:
             curve = {int(n): float(value) for n, value in curves[names][["round", "value"]].values}
             metrics = {name: float(v) for name, v in finals[names][["metric", "value"]].values}
             summary = Summary(curve, metrics, row["note"] or None, row["diverged"])
-            records[row["key"]] = _Record(row["key"], row["trained_on"], summary)
+            versions = {name: row.get(name, "") for name in TRAINING_LIBRARIES}
+            records[row["key"]] = _Record(row["key"], row["trained_on"], versions, summary)
     return records

@@ -14,100 +14,65 @@ import pandas as pd
 
 from fedlib import report
 from fedlib.data import load_dataset
-from fedlib.errors import InputError, plain_warnings, unknown
+from fedlib.errors import InputError, unknown
 from fedlib.experiments.papers import GUIDE
-from fedlib.experiments.profile import Profile, load_profile, override, section_names
+from fedlib.experiments.profile import Profile
 from fedlib.files import csv_text, safe_name
 from fedlib.report import Folder, Picture, Table
 from fedlib.runs import kernel, listing, manifest, workers
 from fedlib.runs.compute import cache_entries, train_missing
-from fedlib.runs.folders import checkout, default_out, is_committed, notebook_folder
+from fedlib.runs.folders import checkout, notebook_folder
 from fedlib.runs.job import Job, map_jobs
-from fedlib.runs.machine import keep_freed_memory
-from fedlib.runs.parameters import parse_value
 from fedlib.runs.provenance import provenance, requirements
-
-
-def start(
-    notebook: str,
-    sections: Sequence[str] = (),
-    variables: Mapping[str, Any] | None = None,
-    **parameters: Any,
-) -> "Run":
-    """Resolve a notebook's parameters against its profile, and set the figure style.
-
-    Give `globals()` as `variables`, and the parameters are those of the cell tagged `parameters`.
-    Each that is not None changes its setting in the profile's `sections`, as `profile.PARTS` says.
-    """
-    if variables is not None:
-        declared: Sequence[str] = kernel.declared_names(variables.get("In", ()))
-        if not declared:  # nbval keeps no history of cells, so there the notebook's file is read
-            from fedlib.runs.notebook import find
-
-            declared = find(notebook).parameters
-        parameters = {name: variables.get(name) for name in declared} | parameters
-    for name in kernel.injected_names():
-        if name not in parameters:
-            raise unknown("parameter", name, parameters)
-    changes = {name: parse_value(name, value) for name, value in parameters.items()}
-    if variables and "methods" in changes:
-        changes["methods"] = _from_cell(changes["methods"], variables)
-    profile, out = load_profile(changes.pop("profile", None)), changes.pop("out", None)
-    profile = override(profile, sections, changes)
-    folder = (Path(out).expanduser() if out else default_out(profile.name, changes)).resolve()
-    # An executed copy names its folder in `out`, and may be opened and run by hand.
-    committed = folder if is_committed(folder) and (not out or kernel.is_interactive()) else None
-    if committed:
-        folder = folder.with_name(f"{folder.name}-draft")
-    if dry_run := listing.current.get():
-        dry_run.profile = profile
-    else:
-        manifest.read(folder)  # a folder that cannot take the results should fail before training
-    if kernel.is_ours():
-        keep_freed_memory()
-    report.use_style(GUIDE.colours)
-    plain_warnings()
-    return Run(notebook, sections, profile, changes, folder, committed)
-
-
-def _from_cell(name: Any, variables: Mapping[str, Any]) -> Any:
-    """The class of that name if a cell has defined one, and else the name. Also of a list."""
-    if isinstance(name, list):
-        return [_from_cell(each, variables) for each in name]
-    found = variables.get(str(name).removeprefix("__main__:"))
-    return found if isinstance(found, type) else name
+from fedlib.runs.watch import CellWatch
 
 
 class Run:
     """One run of a notebook. Nothing reaches `out` until `finish`.
 
     Attributes:
-        profile: The settings, with the parameters applied.
-        parameters: The parameters as values: `false` is False and `1e-3` a number.
         out: The results folder.
     """
 
     def __init__(
         self,
         notebook: str,
-        sections: Sequence[str],
+        subjects: Sequence[str],
         profile: Profile,
         parameters: dict[str, Any],
         out: Path,
-        committed: Path | None = None,
+        committed: Path | None,
+        watch: CellWatch,
     ) -> None:
-        self.profile, self.parameters, self.out = profile, parameters, out
-        self._notebook, self._sections, self._began = notebook, sections, time.monotonic()
+        self._profile, self._parameters, self.out, self._watch = profile, parameters, out, watch
+        self._notebook, self._subjects, self._began = notebook, subjects, time.monotonic()
         self._files: dict[str, bytes] = {}
         self._outputs: dict[str, dict[str, str]] = {}
         self._datasets: set[str] = set()
         self._committed = committed  # the folder that `out` is a draft of
         self._read: dict[str, str | None] = {}
         self._trained_on: dict[str, str] = {}  # by job
+        self._trained_with: list[Mapping[str, str]] = []
         self._trained = 0
 
+    @property
+    def profile(self) -> Profile:
+        """The settings, with the parameters applied."""
+        self._watch.check_parameters()
+        return self._profile
+
+    @profile.setter
+    def profile(self, profile: Profile) -> None:
+        self._profile = profile
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The parameters as values: `false` is False and `1e-3` a number."""
+        self._watch.check_parameters()
+        return self._parameters
+
     def __repr__(self) -> str:
-        return f"<{self._notebook} under the {self.profile.name} profile>"
+        return f"<{self._notebook} under the {self._profile.name} profile>"
 
     def only_parts(self, jobs: Mapping[str, Any]) -> dict[str, Any]:
         """Empty those parts of `jobs` that the parameter `parts`, a name or a list, leaves out."""
@@ -134,17 +99,22 @@ class Run:
         if dry_run := listing.current.get():
             dry_run.jobs += flat
             raise listing.Listed
+        self._watch.check_parameters()
+        self._watch.check_jobs(flat)
         entries = cache_entries(flat)
         self._trained += len(train_missing(entries, self._notebook))
-        self.note_data(flat)
+        self.note_training(flat, [entry.trained_with() for entry in entries])
         self._trained_on |= {repr(entry.job): entry.trained_on() for entry in entries}
         by_job = {id(job): entry for job, entry in zip(flat, entries, strict=True)}
         distinct = {entry.folder: entry for entry in entries}
         read = lru_cache(None if hold else 0)(lambda folder: distinct[folder].load())
         return map_jobs(lambda job: read(by_job[id(job)].folder), jobs, lazily=not hold)
 
-    def note_data(self, jobs: Iterable[Job[Any]]) -> None:
-        """Name these jobs' datasets in the manifest."""
+    def note_training(
+        self, jobs: Iterable[Job[Any]], versions: Iterable[Mapping[str, str]]
+    ) -> None:
+        """Name these jobs' datasets in the manifest, and the libraries that trained them."""
+        self._trained_with += versions
         self._datasets |= {job.cost().dataset for job in jobs}
 
     def table(
@@ -205,6 +175,7 @@ class Run:
         return {id: found[id] for id in ids if id in found}
 
     def _keep(self, id: str, kind: str, caption: str, files: dict[str, bytes]) -> None:
+        self._watch.check_parameters()
         if safe_name(id) != id:
             raise InputError(f"{id!r} cannot name a file. Use letters, digits and underscores.")
         self._files |= files
@@ -213,10 +184,9 @@ class Run:
     def finish(self) -> None:
         """Write the outputs, the manifest and the index page, and say where they went."""
         workers.stop()
+        self._watch.check_all_read()
         datasets = [load_dataset(name) for name in sorted(self._datasets or [self.profile.dataset])]
-        settings = self.profile.model_dump(
-            mode="json", include={"dataset", *section_names(self._sections)}
-        )
+        settings = self.profile.model_dump(mode="json", include={"dataset", *self._subjects})
         given = {name: value for name, value in self.parameters.items() if value is not None}
         record = {
             "profile": self.profile.name,
@@ -229,7 +199,7 @@ class Run:
             "jobs": len(self._trained_on),
             "trained": self._trained,
             "trained_on": dict(sorted(Counter(self._trained_on.values()).items())),
-            **provenance(),
+            **provenance(self._trained_with),
             "finished": datetime.now(UTC).isoformat(timespec="seconds"),
             "seconds": round(time.monotonic() - self._began, 1),
         }

@@ -17,12 +17,14 @@ from typing import Any
 import torch
 from filelock import FileLock
 
+from fedlib.cohort.devices import explaining_a_full_card
 from fedlib.cohort.relay import Share, run_together
 from fedlib.errors import InputError
 from fedlib.files import sha256, write_text
 from fedlib.runs.job import CHECKPOINT, Job, Workspace
 from fedlib.runs.keys import job_code, key
 from fedlib.runs.machine import claimed_device, hardware, keep_freed_memory, one_thread
+from fedlib.runs.provenance import training_versions
 
 FORMAT = 1
 FOLDER = f"jobs-v{FORMAT}"
@@ -86,6 +88,10 @@ class CacheEntry:
         """The hardware that finished the job."""
         return json.loads(self._seal.read_bytes())["hardware"]
 
+    def trained_with(self) -> dict[str, str]:
+        """The versions of the libraries that finished it. Early entries have none."""
+        return json.loads(self._seal.read_bytes()).get("versions", {})
+
     def fraction(self) -> float:
         """How far whoever is filling the entry has got."""
         try:
@@ -133,7 +139,7 @@ class CacheEntry:
             if path.is_file() and path != checkpoint
         }
         seal = {"format": FORMAT, "job": repr(self.job), "hardware": hardware(), "files": files}
-        write_text(self._seal, json.dumps(seal, indent=1))
+        write_text(self._seal, json.dumps(seal | {"versions": training_versions()}, indent=1))
         checkpoint.unlink(missing_ok=True)
         self._progress.unlink(missing_ok=True)
 
@@ -141,7 +147,7 @@ class CacheEntry:
 def fill(entries: Sequence[CacheEntry], watch: Callable[[], None] = lambda: None) -> list[str]:
     """Fill entries, in one cohort if there are several. Returns the warnings that they gave."""
     in_lock_order = sorted(entries, key=lambda entry: entry.folder)  # or two runs could deadlock
-    with one_thread(), warnings.catch_warnings(record=True) as log:
+    with one_thread(), explaining_a_full_card(), warnings.catch_warnings(record=True) as log:
         run_together([partial(e.fill, watch, device=claimed_device()) for e in in_lock_order])
     torch.cuda.empty_cache()  # another process may share the card
     return [str(warning.message) for warning in log]

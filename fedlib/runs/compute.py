@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from fedlib.data import load_dataset
+from fedlib.data import outline
 from fedlib.files import cache_root, writable_cache
 from fedlib.models import build, flops
 from fedlib.runs import keys, machine, sources, workers
@@ -17,7 +17,7 @@ from fedlib.runs.cache import FOLDER, CacheEntry, fill, fill_on_worker
 from fedlib.runs.job import Job
 from fedlib.seeds import stream
 
-_WORTH_WORKERS = 5e10  # fewer FLOPs than this are done before workers would have started
+_WORTH_WORKERS = 2e11  # fewer FLOPs than this are done before workers would have started
 _BAR = "{desc}: {percentage:3.0f}%|{bar:20}| {elapsed} so far"
 
 
@@ -113,7 +113,7 @@ def job_flops(job: Job[Any]) -> float:
 
 @cache
 def _flops(model: str, dataset: str) -> int:
-    data = load_dataset(dataset)
+    data = outline(dataset)
     overhead = 500_000  # what a sample costs besides arithmetic, which decides for small models
     return overhead + flops(build(model, data.shape, data.classes, stream(0)), data.shape)
 

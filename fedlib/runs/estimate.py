@@ -1,45 +1,67 @@
-"""What a reproduction would cost on this machine, from a short calibration."""
+"""What a reproduction would cost, without its data. Times come from a short trial here."""
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from fedlib.cohort import Network, Pool, cohort_size, default_device, sgd, train
-from fedlib.data import load_dataset
-from fedlib.errors import RunFailed
+from fedlib.data import DataUnavailable, outline
+from fedlib.data.sources.fetch import offline
+from fedlib.errors import InputError, RunFailed
 from fedlib.files import csv_text
-from fedlib.models import build
+from fedlib.models import build, flops
 from fedlib.runs import machine
-from fedlib.runs.cache import CacheEntry
-from fedlib.runs.compute import in_order
-from fedlib.runs.job import Cost
-from fedlib.runs.reproduce import Task
-from fedlib.seeds import stream
+from fedlib.runs.compute import cache_entries
+from fedlib.runs.job import Cost, Job, map_jobs
+from fedlib.runs.tasks import Task
+from fedlib.seeds import stream, torch_stream
 
 _BATCH = 32
 _SECONDS = 1.0
+_PASSES = 3  # a training step costs about three forward passes
 _COLUMNS = [
     *("notebook", "job", "dataset", "model", "samples", "cached", "seconds", "megabytes"),
-    *("partition", "method", "clients", "seed", "memory_mb"),
+    *("partition", "method", "clients", "seed", "memory_mb", "part", "flops", "timed_on"),
 ]
 
 
 def dry_run(tasks: Sequence[Task]) -> tuple[str, str]:
-    """The jobs as CSV, and a sentence that sums them up."""
+    """The jobs as CSV, and their sums in words: for each row of a table, and for all."""
     jobs, workers = estimate(tasks), machine.workers()
-    minutes = max(jobs["seconds"].sum() / workers, max(jobs["seconds"], default=0)) / 60
+    if jobs.empty:
+        return csv_text(jobs), "0 job(s): these notebooks train nothing through the cache."
+    minutes = max(jobs["seconds"].sum() / workers, jobs["seconds"].max()) / 60
     duration = f"{minutes:,.1f} minutes" if minutes < 120 else f"{minutes / 60:,.1f} hours"
     return csv_text(jobs), (
+        f"{_by_row(jobs)}\n"
         f"{len(jobs)} job(s), {jobs['cached'].sum()} of them cached. Training the rest needs about "
         f"{duration} on {workers} worker(s) and {jobs['megabytes'].sum():,.0f} MB of disk. "
-        f"The largest job holds about {max(jobs['memory_mb'], default=0):,} MB in memory. "
-        "Analysis and drawing come on top."
+        f"The largest job holds about {jobs['memory_mb'].max():,} MB in memory. "
+        "Analysis and drawing come on top.\n"
+        f"Hours are those of one worker on {_device()}, where each network was just timed. "
+        "For another device, run this command there."
     )
+
+
+def _by_row(jobs: pd.DataFrame) -> str:
+    """A row of a paper's table is one dataset, network and number of clients."""
+    rows = jobs.fillna("").groupby(["notebook", "part", "dataset", "model", "clients"], sort=False)
+    sums = {
+        "jobs": rows.size(),
+        "samples": rows["samples"].sum().map("{:.2e}".format),
+        "FLOPs": rows["flops"].sum().map("{:.2e}".format),
+        "memory MB": rows["memory_mb"].max(),
+        "disk MB": rows["megabytes"].sum().round(1),
+        "hours": (rows["seconds"].sum() / 3600).map("{:,.3f}".format),
+    }
+    return pd.DataFrame(sums).reset_index().to_string(index=False)
 
 
 def estimate(tasks: Sequence[Task]) -> pd.DataFrame:
@@ -48,48 +70,111 @@ def estimate(tasks: Sequence[Task]) -> pd.DataFrame:
     for task in tasks:
         if task.listing.failure:
             raise RunFailed(f"{task.notebook.name} failed with {task.listing.failure}.")
-        for wave in in_order(task.jobs()):
-            for entry in (entry for entry in wave if entry.folder not in rows):
-                rows[entry.folder] = _row(entry) | {"notebook": task.notebook.name}
+        for part, job in _named(task):
+            if (identity := (type(job), repr(job))) not in rows:
+                rows[identity] = _row(job) | {"notebook": task.notebook.name, "part": part}
     return pd.DataFrame(list(rows.values()), columns=_COLUMNS)
 
 
-def _row(entry: CacheEntry) -> dict[str, Any]:
-    cost, cached = entry.job.cost(), entry.whole()
-    return entry.job.describe() | {
-        "job": entry.folder.name if entry.cached else f"{type(entry.job).__name__}-uncached",
-        "dataset": load_dataset(cost.dataset).name,
-        "model": cost.model,
+def _named(task: Task) -> Iterator[tuple[str, Job[Any]]]:
+    """Each job after those that it needs, with its name in the notebook's `jobs` if it has one."""
+
+    def with_needs(job: Job[Any]) -> list[Job[Any]]:
+        return [*(each for other in job.needs() for each in with_needs(other)), job]
+
+    parts = task.listing.parts
+    if not (isinstance(parts, Mapping) and all(isinstance(name, str) for name in parts)):
+        parts = {"": task.jobs()}
+    for name, nested in parts.items():
+        jobs: list[Job[Any]] = []
+        map_jobs(jobs.append, nested)
+        yield from ((name, each) for job in jobs for each in with_needs(job))
+
+
+def _row(job: Job[Any]) -> dict[str, Any]:
+    cost, (name, cached) = job.cost(), _in_cache(job)
+    models = [cost.model, *cost.mixed_with]
+    each = fmean(_flops(model, cost.dataset) for model in models)
+    seconds = 0 if cached else fmean(cost.samples / speed(m, cost.dataset) for m in models)
+    return job.describe() | {
+        "job": name,
+        "dataset": outline(cost.dataset).name,
+        "model": " + ".join(models),
         "samples": round(cost.samples),
+        "flops": _PASSES * each * cost.samples,
         "cached": cached,
-        "seconds": 0 if cached else round(cost.samples / speed(cost.model, cost.dataset), 1),
+        "seconds": round(seconds, 1),
+        "timed_on": "" if cached else _device(),
         "megabytes": 0 if cached else round(cost.bytes / 1e6, 1),
-        "memory_mb": math.ceil(memory(cost) / 1e6),
+        "memory_mb": math.ceil(max(memory(cost, model) for model in models) / 1e6),
     }
 
 
-def memory(cost: Cost) -> float:
+def _in_cache(job: Job[Any]) -> tuple[str, bool]:
+    """The job's entry, and whether it is there. Its name holds a checksum of the data."""
+    try:
+        with offline():
+            (entry,) = cache_entries([job])
+    except DataUnavailable:
+        return f"{type(job).__name__}-without-data", False
+    name = entry.folder.name if entry.cached else f"{type(job).__name__}-uncached"
+    return name, entry.whole()
+
+
+@cache
+def _device() -> str:
+    device = default_device()
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else machine.hardware()
+
+
+def memory(cost: Cost, model: str) -> float:
     """The bytes of a job's tensors at their peak, on this machine's device."""
-    net, held = _network(cost.model, cost.dataset), cost.memory
-    cohort = min(held.clients, cohort_size(net, held.batch))
+    net, held = _network(model, cost.dataset), cost.memory
     in_training = net.training_floats(held.batch)
-    image = math.prod(load_dataset(cost.dataset).shape)
+    cohort = min(held.clients, _cohort(net, held.batch))
+    image = math.prod(outline(cost.dataset).shape)
     return 4 * (cohort * in_training + held.models * net.size + held.images * image)
 
 
+def _cohort(net: Network, batch: int) -> int:
+    """At least one, so that a card which is too small is told what it would take."""
+    try:
+        return cohort_size(net, batch)
+    except InputError:
+        return 1
+
+
+def _flops(model: str, dataset: str) -> int:
+    data = outline(dataset)
+    return _counted(model, data.shape, data.classes)
+
+
 @cache
+def _counted(model: str, shape: tuple[int, ...], classes: int) -> int:
+    return flops(build(model, shape, classes, stream(0)), shape)
+
+
 def _network(model: str, dataset: str) -> Network:
-    data = load_dataset(dataset)
-    module = build(model, data.shape, data.classes, stream(0))
-    return Network(module, data.images(np.arange(2)).to(default_device()))
+    data = outline(dataset)
+    return _built(model, data.shape, data.classes)
 
 
 @cache
+def _built(model: str, shape: tuple[int, ...], classes: int) -> Network:
+    example = torch.zeros(2, *shape, device=default_device())
+    return Network(build(model, shape, classes, stream(0)), example)
+
+
 def speed(model: str, dataset: str) -> float:
     """The samples per second at which one worker trains this model."""
-    data, net = load_dataset(dataset), _network(model, dataset)
-    shard = np.arange(2 * _BATCH) % len(data)
-    pool = Pool(data.images(shard).to(net.device), data.labels(shard).to(net.device))
+    return _timed(_network(model, dataset), outline(dataset).shape)
+
+
+@cache
+def _timed(net: Network, shape: tuple[int, ...]) -> float:
+    shard = np.arange(2 * _BATCH)
+    noise = torch.randn(len(shard), *shape, generator=torch_stream(stream(0)))
+    pool = Pool(noise.to(net.device), torch.from_numpy(shard % net.classes).to(net.device))
     clients = min(10, cohort_size(net, _BATCH))
     models = net.flatten(net.template).expand(clients, -1)
     rngs = [stream(0, client) for client in range(clients)]
@@ -102,5 +187,7 @@ def speed(model: str, dataset: str) -> float:
 
     with machine.one_thread():
         seconds(1)  # the first step also builds kernels
-        updates = max(1, min(50, int(_SECONDS / seconds(1))))
-        return clients * updates * _BATCH / seconds(updates)
+        step = seconds(1)
+        if (updates := min(50, int(_SECONDS / step))) > 1:
+            step = seconds(updates) / updates
+    return clients * _BATCH / step

@@ -41,6 +41,7 @@ class Cost:
     samples: float
     bytes: float = 0
     memory: Memory = Memory()
+    mixed_with: tuple[str, ...] = ()  # other models, which each take as many of the samples
 
 
 class Job(ABC, Generic[Result]):
@@ -56,7 +57,7 @@ class Job(ABC, Generic[Result]):
 
     @abstractmethod
     def cost(self) -> Cost:
-        """For progress, ordering and estimates."""
+        """For progress, ordering and dry runs. It needs no data if it uses `data.outline`."""
 
     @abstractmethod
     def run(self, work: "Workspace") -> None:

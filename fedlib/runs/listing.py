@@ -3,7 +3,7 @@
 import contextlib
 import io
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,12 +19,16 @@ class Listing:
 
     Attributes:
         alone: The notebook runs after the others, and beside none of them.
+        code: All of its cells, as a kernel would have run them by the end.
+        changes: What `start` would print.
         parts: The variable `jobs`, as the notebook nests it.
         failure: What went wrong, if a cell raised an error that is not about the user's input.
     """
 
     alone: bool
+    code: Sequence[str] = ()
     profile: Any = None
+    changes: str = ""
     parts: Any = ()
     jobs: list[Job[Any]] = field(default_factory=list)
     failure: str | None = None

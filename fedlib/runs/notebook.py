@@ -1,10 +1,11 @@
 """Find a notebook, read what it takes, and execute it with papermill."""
 
+import keyword
 import logging
 import os
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,12 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 from traitlets.config import Config
 
-from fedlib.errors import InputError, RunFailed, unknown
+from fedlib.errors import InputError, NoEffect, RunFailed, unknown
 from fedlib.files import atomic
+from fedlib.runs import startup
+from fedlib.runs.cells import INJECTED, names_bound
 from fedlib.runs.folders import notebook_folder
-from fedlib.runs.kernel import WHOLE_RUN, names_bound
+from fedlib.runs.kernel import WHOLE_RUN
 from fedlib.runs.listing import Listing, run_cells
 from fedlib.runs.parameters import nest
 
@@ -30,7 +33,9 @@ class _ThisPython(AsyncKernelManager):
         super().__init__(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), **options)
 
     async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
-        await super().start_kernel(**options | {"env": os.environ | {WHOLE_RUN: "1"}})
+        arguments = [*options.get("extra_arguments", ()), startup.FOR_A_KERNEL]
+        ours = {"env": os.environ | {WHOLE_RUN: "1"}, "extra_arguments": arguments}
+        await super().start_kernel(**options | ours)
 
     async def shutdown_kernel(self, **options: Any) -> None:  # type: ignore[override]
         """Without Jupyter's interrupt beforehand, which an idle kernel may log as an error."""
@@ -72,23 +77,34 @@ class Notebook:
 
     def listing(self, parameters: Mapping[str, Any]) -> Listing:
         """Its profile and jobs under these parameters, or an error before anything trains."""
-        parameters = nest(parameters)
-        for name in parameters:
-            if name not in self.parameters:
-                raise unknown(f"parameter of {self.name}", name, self.parameters)
         ends = [i for i, tags in enumerate(self.tags) if "jobs" in tags]
-        listing = Listing(any("alone" in tags for tags in self.tags))
+        given = nest(parameters)
         cells: list[str | Mapping[str, Any]] = []
+        history = []
+        for code, tags in zip(self.code, self.tags, strict=True):
+            history.append(code)
+            if "parameters" in tags:
+                history.append(INJECTED + "".join(f"{name} = ...\n" for name in given))
         for i in range(max(ends, default=-1) + 1):
-            cells += [self.code[i], parameters] if "parameters" in self.tags[i] else [self.code[i]]
-        variables = {"In": [c for c in cells if isinstance(c, str)]}
+            cells += [self.code[i], given] if "parameters" in self.tags[i] else [self.code[i]]
+        listing = Listing(any("alone" in tags for tags in self.tags), history)
+        variables: dict[str, Any] = {}
         try:
+            self._refuse_undeclared(name for name in parameters if not _is_a_name(name))
             run_cells(cells, listing, variables)
+            if listing.profile is None:  # no `start` has looked at them
+                self._refuse_undeclared(parameters)
             if ends and not (listing.jobs or listing.failure or "jobs" in variables):
                 raise InputError("The cell tagged `jobs` must leave them in a variable `jobs`.")
         except InputError as error:
-            raise type(error)(f"{self.name}: {error}") from error
+            error.args = (f"{self.name}: {error}",)
+            raise
         return listing
+
+    def _refuse_undeclared(self, names: Iterable[str]) -> None:
+        for name in names:
+            if ("settings" if "." in name else name) not in self.parameters:
+                raise NoEffect.unknown(name, self.parameters)
 
     def typed(self) -> dict[str, Any]:
         """The values other than None that the parameters cell gives its names."""
@@ -115,8 +131,8 @@ class Notebook:
             sockets = {"transport": "ipc", "ip": f"{private}/kernel"} if os.name == "posix" else {}
             try:
                 executed = papermill.execute_notebook(
-                    self.path,
-                    scratch,
+                    _literal(self.path),
+                    _literal(scratch),
                     given,
                     kernel_name="python3",
                     kernel_manager_class=_ThisPython,
@@ -137,9 +153,19 @@ class Notebook:
     def _explain(self, error: Any, failed: Path) -> Exception:
         if isinstance(error, DeadKernelError):
             return RunFailed(f"{self.name} lost its kernel, perhaps for want of memory.")
-        if error.ename in ("InputError", "DataUnavailable"):
+        if error.ename in ("InputError", "DataUnavailable", "NoEffect"):
             return InputError(f"{self.name}: {error.evalue}")
         return RunFailed(f"{self.name} failed with {error.ename}: {error.evalue}. See {failed}")
+
+
+def _is_a_name(name: str) -> bool:
+    """Whether a cell could set it. `ditto.lam` goes into `settings`."""
+    return "." in name or (name.isidentifier() and not keyword.iskeyword(name))
+
+
+def _literal(path: Path) -> str:
+    """Papermill would fill in any {name} in a path."""
+    return str(path).replace("{", "{{").replace("}", "}}")
 
 
 def all_notebooks() -> list[Notebook]:

@@ -1,7 +1,9 @@
 """Values as users type them, in YAML files and on the command line."""
 
+import os
 import re
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,13 @@ import yaml
 
 from fedlib.errors import InputError
 
-TEXT = ("profile", "dataset", "out", "resume")  # these stay as typed, however they look
+# These name a file or a column, so they stay as typed, however they look.
+TEXT = {"profile", "dataset", "out", "resume", "file", "market", "save_to"}
+TEXT |= {"label", "client", "group"}
+# These name layers or columns, one or a list, and `1` may be such a name.
+NAMES = ("layer", "ignore", "category", "number")
+# These take several values, so `a,b` is a list. So it is for any of a profile's lists.
+LISTS = ("method", "methods", "parts", "selectors", "votes")
 _MOST_BYTES = 2**20
 
 
@@ -64,10 +72,30 @@ def parse_value(name: str, value: Any) -> Any:
     """What a parameter means. Papermill leaves `false`, `1e-3` and `[1, 2]` as text."""
     if name in TEXT:
         return None if value is None else str(value)
+    if name in NAMES and value is not None:
+        if isinstance(value, str) and value.startswith("["):
+            with suppress(yaml.YAMLError):
+                value = yaml.load(value, yaml.BaseLoader)  # which reads every item as text
+        return list(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    value = _parsed(value)
+    several = as_list(value) if name in LISTS else []
+    return several if len(several) > 1 else value
+
+
+def as_list(value: Any) -> list[Any]:
+    """One value, a list of them, or text that parts them by commas."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    if not isinstance(value, str) or os.path.exists(value.rpartition(":")[0]):  # noqa: PTH110
+        return [value]  # a plug-in's path may hold a comma
+    return [_parsed(word.strip()) for word in value.split(",") if word.strip()]
+
+
+def _parsed(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: parse_value(name, item) for key, item in value.items()}
+        return {key: _parsed(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
-        return [parse_value(name, item) for item in value]
+        return [_parsed(item) for item in value]
     if isinstance(value, str):
         try:
             parsed = yaml.load(value, _Loader)
@@ -91,3 +119,13 @@ def nest(parameters: Mapping[str, Any]) -> dict[str, Any]:
         own = settings.get(owner, {}) | {setting: parameters[name]}
         nested["settings"] = settings | {owner: own}
     return nested
+
+
+def dotted(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """The reverse of `nest`."""
+    flat = dict(parameters)
+    by_method = flat.get("settings")
+    if isinstance(by_method, dict) and all(isinstance(v, dict) for v in by_method.values()):
+        for owner, settings in flat.pop("settings").items():
+            flat |= {f"{owner}.{name}": value for name, value in settings.items()}
+    return flat

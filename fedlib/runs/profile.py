@@ -22,6 +22,8 @@ FOLDER = Path(__file__).parents[1] / "profiles"
 NAMES = tuple(sorted(path.stem for path in FOLDER.glob("*.yaml")))
 _MOST_SEEDS = 1000
 SeedCount = Annotated[int, Field(gt=0, le=_MOST_SEEDS)]
+Key = tuple[Any, ...]
+"""The way to a setting, through names and the numbers of rows: ("oneshot", "ensembles", 0, "K")."""
 
 
 class Section(BaseModel):
@@ -89,48 +91,78 @@ class BaseProfile(Section):
             raise InputError(f"{source}: {cause}") from None
 
 
-def read_profile(name: str | Path | None = None) -> dict[str, Any]:
-    """The settings of a name or file; by default `FEDLIB_PROFILE`'s, else `quick`."""
+def read_files(name: str | Path | None = None) -> tuple[str, list[dict[str, Any]]]:
+    """A profile's name, and the settings of each of its files: first the one that extends none.
+
+    By default it is `FEDLIB_PROFILE`'s, else `quick`.
+    """
     name = str(name or os.environ.get("FEDLIB_PROFILE") or "quick")
     label = name if name in NAMES else Path(name).stem
     if label in NAMES and name not in NAMES:
         label += "-custom"  # a user's file never writes over a built-in profile's results
-    return _read(name, Path(), ()) | {"name": label}
+    return label, [settings for _, settings in _read(name, Path(), ())]
 
 
-def _read(name: str, beside: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
+def read_profile(name: str | Path | None = None) -> dict[str, Any]:
+    """A profile's `name` and its other single values, such as `dataset`."""
+    label, files = read_files(name)
+    return {key: value for file in files for key, value in file.items()} | {"name": label}
+
+
+def users_keys(name: str | Path | None = None) -> tuple[str | None, list[Key]]:
+    """The built-in profile that this one extends, if any, and the keys that it then sets."""
+    files = _read(str(name or os.environ.get("FEDLIB_PROFILE") or "quick"), Path(), ())
+    built_in = [source for source, _ in files if source in NAMES]
+    keys = [key for _, settings in files[len(built_in) :] for key in leaves(settings)]
+    return (built_in[-1] if built_in else None), list(dict.fromkeys(keys))
+
+
+def _read(name: str, beside: Path, seen: tuple[Path, ...]) -> list[tuple[str, dict[str, Any]]]:
     path = FOLDER / f"{name}.yaml" if name in NAMES else beside / Path(name).expanduser()
     if not path.suffix and not path.is_file():
         raise unknown("profile", name, [*NAMES, "or the path of a YAML file"])
     if path.resolve() in seen:
         raise InputError(f"Profile {path} extends itself. Point `extends` at another profile.")
-    settings = read_yaml(path)
-    if parent := settings.pop("extends", None):
-        base = _read(str(parent), path.parent, (*seen, path.resolve()))
-        return _merge(without_seed_counts(base) if "seeds" in settings else base, settings)
+    settings = _unshared(read_yaml(path))
+    parent = settings.pop("extends", None)
+    earlier = _read(str(parent), path.parent, (*seen, path.resolve())) if parent else []
+    return [*earlier, (name, settings)]
+
+
+def _unshared(value: Any) -> Any:
+    """A copy in which a change of one place changes no other, as it would after a YAML alias."""
+    if isinstance(value, dict):
+        return {name: _unshared(item) for name, item in value.items()}
+    return [_unshared(item) for item in value] if isinstance(value, list) else value
+
+
+def leaves(settings: Any, rows: bool = False, key: Key = ()) -> dict[Key, Any]:
+    """Every value under its key. With `rows`, a list of sections is opened too."""
+    if isinstance(settings, dict) and (settings or not key):
+        items = list(settings.items())
+    elif rows and isinstance(settings, list | tuple) and settings and isinstance(settings[0], dict):
+        items = list(enumerate(settings))
+    else:
+        return {key: settings}
+    return {k: v for name, item in items for k, v in leaves(item, rows, (*key, name)).items()}
+
+
+def value_at(settings: Any, key: Key) -> Any:
+    """The value under a key, or None."""
+    for step in key:
+        try:
+            settings = settings[step]
+        except (KeyError, IndexError, TypeError):
+            return None
     return settings
 
 
-def without_seed_counts(settings: dict[str, Any]) -> dict[str, Any]:
-    """Seeds that are asked for are meant for every part."""
-    return {
-        name: without_seed_counts(value) if isinstance(value, dict) else value
-        for name, value in settings.items()
-        if name != "seed_count"
-    }
-
-
-def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
-    for name, value in changes.items():
-        nested = isinstance(value, dict) and isinstance(base.get(name), dict)
-        merged[name] = _merge(base[name], value) if nested else value
-    return merged
-
-
-def assign(parts: Any, name: str, value: Any) -> None:
-    """Change a setting in a dumped part of a profile, or in each of its rows, if it has one."""
-    for part in parts if isinstance(parts, tuple) else [parts]:
-        if part and name in part:
-            listed = isinstance(part[name], tuple) and not isinstance(value, list | tuple)
-            part[name] = [value] if listed else value
+def put(settings: Any, key: Key, value: Any) -> None:
+    """Set a key, and make any section on the way to it. An empty section erases none."""
+    *sections, name = key
+    for step in sections:
+        if isinstance(settings, dict) and not isinstance(settings.get(step), dict | tuple):
+            settings[step] = {}
+        settings = settings[step]
+    if not (value == {} and isinstance(settings.get(name), dict)):
+        settings[name] = value

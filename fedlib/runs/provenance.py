@@ -2,6 +2,9 @@
 
 import platform
 import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from importlib.metadata import distributions, version
 from typing import Any
@@ -10,14 +13,37 @@ from fedlib.runs.machine import hardware
 from fedlib.runs.sources import PACKAGE, library_hash
 from fedlib.runs.version import VERSION
 
-_LIBRARIES = ("torch", "numpy", "scipy", "scikit-learn", "pandas", "matplotlib")
+TRAINING_LIBRARIES = ("torch", "numpy")
+_LIBRARIES = (*TRAINING_LIBRARIES, "scipy", "scikit-learn", "pandas", "matplotlib")
 
 
-def provenance() -> dict[str, Any]:
-    """For a notebook's record in the manifest."""
-    ours = {"python": platform.python_version(), "fedlib": VERSION}
+def training_versions() -> dict[str, str]:
+    """For a job's entry in the cache."""
+    return {name: _version(name) for name in TRAINING_LIBRARIES}
+
+
+def _version(name: str) -> str:
+    """That of the code which is running, even if the package was upgraded since its import."""
+    return str(getattr(sys.modules.get(name), "__version__", None) or version(name))
+
+
+def provenance(trained_with: Iterable[Mapping[str, str]] = ()) -> dict[str, Any]:
+    """For a notebook's record in the manifest.
+
+    A cached job outlives an upgrade, so `versions` names the libraries that trained the jobs.
+    Where those that are installed now differ, `reported_with` has them.
+    """
+    installed = {"python": platform.python_version(), "fedlib": VERSION}
+    installed |= {name: _version(name) for name in _LIBRARIES}
+    used = defaultdict(set)
+    for versions in trained_with:
+        for name in TRAINING_LIBRARIES:
+            used[name].add(versions.get(name) or "unrecorded")
+    trained = {name: ", ".join(sorted(found)) for name, found in used.items()}
+    upgraded = {name: installed[name] for name in trained if trained[name] != installed[name]}
     return {
-        "versions": ours | {name: version(name) for name in _LIBRARIES},
+        "versions": installed | trained,
+        **({"reported_with": upgraded} if upgraded else {}),
         "commit": _commit(),
         "code": library_hash()[:16],
         "hardware": hardware(),

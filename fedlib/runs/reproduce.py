@@ -6,68 +6,45 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from fedlib.data import DataUnavailable, load_dataset
-from fedlib.errors import unknown
 from fedlib.runs import machine, manifest
 from fedlib.runs.compute import in_order, is_long, job_flops
 from fedlib.runs.folders import default_out
-from fedlib.runs.job import Job
-from fedlib.runs.listing import Listing
 from fedlib.runs.notebook import Notebook, all_notebooks, find
 from fedlib.runs.parameters import nest
 from fedlib.runs.profile import read_profile
+from fedlib.runs.tasks import Task, plan
 from fedlib.runs.threads import side_by_side
 from fedlib.runs.workers import training_device
 
 
-@dataclass(frozen=True)
-class Task:
-    """A notebook and the parameters to run it with."""
-
-    notebook: Notebook
-    parameters: dict[str, Any]
-
-    @cached_property
-    def listing(self) -> Listing:
-        return self.notebook.listing(self.parameters)
-
-    def jobs(self) -> list[Job[Any]]:
-        return self.listing.jobs
-
-
-def prepare(only: Sequence[str], parameters: Mapping[str, Any]) -> tuple[list[Task], Path]:
+def prepare(
+    only: Sequence[str], parameters: Mapping[str, Any], needs_data: bool = True
+) -> tuple[list[Task], Path]:
     """Check every setting before anything trains. Returns the tasks and their default folder."""
-    parameters = nest({name: value for name, value in parameters.items() if value is not None})
+    parameters = {name: value for name, value in parameters.items() if value is not None}
     profile = read_profile(parameters.get("profile"))
     names = only or map(str, profile.get("notebooks") or ())
     notebooks = list(dict.fromkeys(map(find, names))) or all_notebooks()
-    valid = dict.fromkeys(name for notebook in notebooks for name in notebook.parameters)
-    for name in parameters:
-        if name not in valid:
-            raise unknown("parameter", name, valid)
-
     try:
-        if dataset := parameters.get("dataset", profile.get("dataset")):
+        if needs_data and (dataset := parameters.get("dataset", profile.get("dataset"))):
             load_dataset(str(dataset))
     except DataUnavailable as error:
         if {"profile", "dataset"} & parameters.keys() or os.environ.get("FEDLIB_PROFILE"):
             raise
         print(f"{error}\nRunning the smoke profile on the embedded digits.", file=sys.stderr)
-        parameters["profile"], profile = "smoke", read_profile("smoke")
+        parameters["profile"] = "smoke"
 
-    tasks = [
-        Task(notebook, {k: v for k, v in parameters.items() if k in notebook.parameters})
-        for notebook in notebooks
-    ]
-    for task in tasks:
-        task.jobs()  # listing them checks the notebook's settings
+    tasks = plan((notebook, parameters) for notebook in notebooks)
+    for name in dict.fromkeys(name for task in tasks for name in task.left_out):
+        others = [task.notebook.name for task in tasks if name in task.left_out]
+        print(f"{name} does not reach {', '.join(others)}.", file=sys.stderr)
     # A value that is typed in a parameters cell is an override too.
-    changes = {k: v for notebook in notebooks for k, v in notebook.typed().items()} | parameters
+    changes = {k: v for notebook in notebooks for k, v in notebook.typed().items()}
+    changes |= nest(parameters)
     name, out = read_profile(changes.pop("profile", None))["name"], changes.pop("out", None)
     return tasks, Path(out).expanduser() if out else default_out(name, changes)
 

@@ -24,6 +24,7 @@ from fedlib.runs.folders import default_out
 from fedlib.runs.notebook import Notebook
 from fedlib.runs.parameters import parse_value, read_yaml
 from fedlib.runs.sources import code_hash, library_hash
+from fedlib.runs.tasks import Task, plan
 from fedlib.runs.threads import side_by_side
 from fedlib.runs.workers import dask_client
 
@@ -34,6 +35,7 @@ _MOST_POINTS = 10_000
 class Point:
     """One setting of the parameters. `stamp` identifies everything that its results depend on."""
 
+    task: Task
     parameters: dict[str, Any]
     folder: Path
     stamp: str
@@ -63,7 +65,8 @@ def read_grid(path: Path) -> list[dict[str, Any]]:
 
 def sweep(notebook: Notebook, grid: list[dict[str, Any]], out: Path) -> Path:
     """Run the unfinished points and write `sweep.csv`. Failures are raised at the end."""
-    points = [_point(notebook, parameters, out) for parameters in grid]
+    tasks = plan((notebook, parameters) for parameters in grid)
+    points = [_point(task, parameters, out) for task, parameters in zip(tasks, grid, strict=True)]
     todo = [point for point in points if not point.finished()]
     print(f"{len(points)} points, {len(points) - len(todo)} already finished", file=sys.stderr)
     workers = machine.workers()
@@ -71,11 +74,11 @@ def sweep(notebook: Notebook, grid: list[dict[str, Any]], out: Path) -> Path:
         with dask_client(address) as client:
             workers = max(workers, min(len(client.nthreads()), 4 * workers))  # kernels mostly wait
     slots = max(1, min(workers, len(todo)))
-    os.environ["FEDLIB_WORKERS"] = str(workers // slots)
+    os.environ.update({"FEDLIB_WORKERS": str(workers // slots), machine.ALL_WORKERS: str(workers)})
 
     def execute(point: Point) -> None:
         (point.folder / "finished").unlink(missing_ok=True)
-        notebook.execute(point.parameters, point.folder)
+        notebook.execute(point.task.parameters, point.folder)
         write_text(point.folder / "finished", point.stamp)
 
     failures = 0
@@ -95,8 +98,8 @@ def sweep(notebook: Notebook, grid: list[dict[str, Any]], out: Path) -> Path:
     return out / "sweep.csv"
 
 
-def _point(notebook: Notebook, parameters: dict[str, Any], out: Path) -> Point:
-    listing = notebook.listing(parameters)
+def _point(task: Task, parameters: dict[str, Any], out: Path) -> Point:
+    notebook, listing = task.notebook, task.listing
     profile = listing.profile
     identity = [
         *(notebook.code, parameters, library_hash()),
@@ -106,7 +109,8 @@ def _point(notebook: Notebook, parameters: dict[str, Any], out: Path) -> Point:
     ]
     # The hash keeps apart points whose names agree, such as two files called data.npz.
     name = default_out("point", _labels(parameters)).name[:60]
-    return Point(parameters, out / "points" / f"{name}-{_hash(parameters)[:8]}", _hash(identity))
+    folder = out / "points" / f"{name}-{_hash(parameters)[:8]}"
+    return Point(task, parameters, folder, _hash(identity))
 
 
 def _contents(value: Any) -> list[str]:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-import warnings
+import threading
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
@@ -13,10 +13,11 @@ from urllib.parse import urlsplit
 
 from fedlib.cohort.devices import device_kind
 from fedlib.errors import InputError
-from fedlib.runs import machine
+from fedlib.runs import machine, startup
 from fedlib.runs.threads import ONE_THREAD
 
-_IDLE_SECONDS = 30  # after this, a worker leaves and gives its memory back
+_IDLE_SECONDS = 30  # with no work for so long, the workers leave and give their memory back
+_idle: list[threading.Timer] = []  # counts those seconds
 _started: list[Any] = []  # the pool of local workers, once there is one
 _clients: list[Any] = []  # those of a cluster that are open
 
@@ -46,18 +47,18 @@ def executor(jobs: int, long: bool, user_code: object = None) -> Iterator[Execut
     """
     from joblib.externals.loky import get_reusable_executor
 
+    _stop_counting()
     count = min(jobs, machine.workers())
     if address := os.environ.get("FEDLIB_SCHEDULER"):
         with dask_client(address) as client:
             yield client.get_executor(pure=False)
     elif (count > 1 and (long or _started)) or (count and device_kind() == "cuda"):
         env = os.environ | ONE_THREAD | {"FEDLIB_CODE": repr((user_code, Path.cwd(), sys.path))}
-        start = {"initializer": machine.start_worker, "initargs": (os.getpid(),), "env": env}
-        # loky replaces a worker that has grown by 300 MB, as loading a dataset can make it.
-        warnings.filterwarnings("ignore", "A worker stopped while some jobs")
+        start = {"initializer": startup.start_worker, "initargs": (os.getpid(),), "env": env}
+        count = max([count, *(pool._max_workers for pool in _started)])
         try:
             with machine.deaf_children():
-                _started[:] = [get_reusable_executor(count, timeout=_IDLE_SECONDS, **start)]
+                _started[:] = [get_reusable_executor(count, timeout=None, **start)]
                 _started[0].submit(int)  # which starts them
             yield _started[0]
         except BaseException:
@@ -65,10 +66,25 @@ def executor(jobs: int, long: bool, user_code: object = None) -> Iterator[Execut
             raise
     else:
         yield None
+    if _started:
+        _idle.append(threading.Timer(_IDLE_SECONDS, _end_workers))
+        _idle[-1].daemon = True
+        _idle[-1].start()
+
+
+def _stop_counting() -> None:
+    while _idle:
+        (timer := _idle.pop()).cancel()
+        timer.join()  # it may be ending the workers at this moment
 
 
 def stop() -> None:
     """End this process's workers, if it has any."""
+    _stop_counting()
+    _end_workers()
+
+
+def _end_workers() -> None:
     while _started:
         waiting = (pool := _started.pop())._work_ids
         with waiting.mutex:  # loky's thread would look these up after it has dropped their jobs

@@ -1,12 +1,15 @@
+import json
+
 import numpy as np
 import pytest
 import torch
 from toys import Walk, steps_taken, walked
 
 from fedlib.errors import InputError
+from fedlib.experiments import start
 from fedlib.experiments.markets import MarketJob
 from fedlib.files import cache_root
-from fedlib.runs import keys, sources, store
+from fedlib.runs import keys, manifest, sources, store
 from fedlib.runs.cache import CacheEntry
 from fedlib.runs.compute import compute
 from fedlib.runs.job import CHECKPOINT
@@ -112,3 +115,26 @@ def test_an_edit_under_a_live_kernel_is_refused_not_served_stale(monkeypatch):
     monkeypatch.setitem(sources._SOURCES, path, sources._SOURCES[path] + b"as_imported = 1")
     with pytest.raises(InputError, match=r"trainer\.py has changed.*Restart"):
         compute([job])
+
+
+def test_the_manifest_names_the_pytorch_that_trained_and_not_a_later_one(tmp_path, monkeypatch):
+    def record():
+        run = start("toy", out=tmp_path / "out")
+        run.compute([Walk()])
+        run.finish()
+        return manifest.read(tmp_path / "out")["toy"]
+
+    first, trained_with = record(), str(torch.__version__)
+    assert (first["versions"]["torch"], "reported_with" in first) == (trained_with, False)
+    monkeypatch.setattr(torch, "__version__", "99.0.0")
+    later = record()
+    assert (later["versions"]["torch"], later["reported_with"]) == (
+        trained_with,
+        {"torch": "99.0.0"},
+    )
+
+    (seal,) = cache_root().glob("*/*/entry.json")  # as the first release wrote it
+    seal.write_text(
+        json.dumps({k: v for k, v in json.loads(seal.read_text()).items() if k != "versions"})
+    )
+    assert (record()["trained"], record()["versions"]["torch"]) == (0, "unrecorded")

@@ -2,6 +2,7 @@ import pytest
 
 from fedlib.data import DataUnavailable, load_dataset
 from fedlib.errors import InputError
+from fedlib.experiments.markets import market_case
 from fedlib.experiments.profile import load_profile, override
 from fedlib.runs import reproduce
 from fedlib.runs.folders import default_out
@@ -31,7 +32,7 @@ def test_every_notebook_takes_every_profile(name):
 def test_a_file_changes_only_what_it_names(tmp_path, encoding):
     text = "extends: quick\r\nseeds: '3'\r\noneshot:\r\n  training: {lr: 1e-3}\r\n"
     mine, quick = load_profile(written(tmp_path, text, encoding=encoding)), load_profile("quick")
-    assert (mine.name, mine.seeds, mine.personal) == ("mine", (0, 1, 2), quick.personal)
+    assert (mine.name, mine.seeds, mine.personal.few) == ("mine", (0, 1, 2), quick.personal.few)
     assert mine.oneshot.training == quick.oneshot.training.model_copy(update={"lr": 0.001})
 
 
@@ -59,8 +60,9 @@ def test_a_bad_profile_is_explained(tmp_path, text, message):
 def test_a_parameter_reaches_every_row_of_its_sections_and_no_other():
     paper = load_profile("paper")
     changed = override(paper, ["oneshot"], {"dataset": "digits", "epochs": 1, "K": None})
-    assert {setup.dataset for setup in changed.oneshot.ensembles} == {changed.dataset} == {"digits"}
-    assert (changed.oneshot.training.epochs, changed.personal) == (1, paper.personal)
+    cases = [market_case(changed, setup, "homo", 0) for setup in changed.oneshot.ensembles]
+    assert {case.dataset for case in cases} == {"digits"}
+    assert (changed.oneshot.training.epochs, changed.personal.few) == (1, paper.personal.few)
 
 
 @pytest.mark.parametrize(
@@ -133,3 +135,10 @@ def test_a_jobs_cell_that_names_no_jobs_is_refused(tmp_path):
     (tmp_path / "mine.ipynb").write_text(text.replace('"jobs = ', '"work = '))
     with pytest.raises(InputError, match="in a variable `jobs`"):
         find(str(tmp_path / "mine.ipynb")).listing({"profile": "smoke"})
+
+
+@pytest.mark.parametrize(
+    ("typed", "value"), [(1, "1"), ("1.10", "1.10"), ("[0, no]", ["0", "no"]), ("a, b", "a, b")]
+)
+def test_the_name_of_a_layer_or_column_stays_text(typed, value):
+    assert parse_value("layer", typed) == parse_value("ignore", typed) == value

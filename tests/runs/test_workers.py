@@ -8,17 +8,17 @@ from types import ModuleType
 import psutil
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
-from toys import Walk, steps_taken
+from toys import Walk, steps_taken, wait_until
 from traitlets.config import Config
 
-from fedlib.runs import compute, machine, workers
+from fedlib.runs import compute, startup, workers
 from fedlib.runs.cache import CacheEntry
 
 
 @pytest.fixture
 def two_workers(monkeypatch):
     monkeypatch.setenv("FEDLIB_WORKERS", "2")
-    monkeypatch.setattr(machine, "start_worker", int)  # so that they need not import PyTorch
+    monkeypatch.setattr(startup, "start_worker", int)  # so that they need not import PyTorch
     workers.stop()
     yield
     workers.stop()
@@ -48,16 +48,21 @@ def test_workers_are_replaced_once_a_users_code_has_changed(two_workers):
     assert not seen[0] & seen[1]
 
 
-def test_a_worker_that_has_grown_is_replaced_in_silence(two_workers, recwarn):
+def test_a_worker_that_has_grown_or_waited_is_kept_until_all_are_idle(monkeypatch, recwarn):
     def grow():
         os.kept = b"x" * 400_000_000  # as a dataset would be kept
         time.sleep(1.1)  # loky looks at most once a second
         return os.getpid()
 
+    monkeypatch.setenv("FEDLIB_WORKERS", "2")
+    monkeypatch.setattr(workers, "_IDLE_SECONDS", 0.1)
+    workers.stop()
     with workers.executor(2, long=True) as pool:
-        jobs = [pool.submit(grow) for _ in range(5)]
-        assert len({job.result() for job in jobs}) > 2
+        started = set(pool._processes)
+        assert {job.result() for job in [pool.submit(grow) for _ in range(5)]} <= started
+        assert set(pool._processes) == started
     assert not [each for each in recwarn if "worker" in str(each.message)]
+    wait_until(lambda: not any(map(psutil.pid_exists, started)))
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fedlib.cohort import Network, Pool
-from fedlib.data import Dataset, Split, as_dealt, class_counts, load_dataset, partition
+from fedlib.data import Dataset, Split, as_dealt, class_counts, load_dataset, outline, partition
 from fedlib.data.partitions import ALPHA
 from fedlib.experiments.federations.rounds import resumable_rounds
 from fedlib.models import build
@@ -44,7 +44,11 @@ class FederationCase:
 
     def splits(self) -> list[Split]:
         """Each client's indices into the dataset."""
-        dataset, rng = load_dataset(self.dataset), stream(self.seed, "partition")
+        return self.deal(load_dataset(self.dataset))
+
+    def deal(self, dataset: Dataset) -> list[Split]:
+        """Disjoint clients, from this dataset."""
+        rng = stream(self.seed, "partition")
         options: dict[str, Any] = {"samples": self.samples, "alpha": self.alpha}
         splits = partition(dataset, self.partition, self.clients, rng, **options)
         splits = [replace(s, train=rng.permutation(s.train)[: self.train]) for s in splits]
@@ -131,7 +135,7 @@ class PersonalJob(Job[History]):
         return where | {"method": f"{self.method.label} ({settings})"}
 
     def cost(self) -> Cost:
-        case, sizes = self.case, _sizes(self.case, load_dataset(self.case.dataset))
+        case, sizes = self.case, _sizes(self.case, outline(self.case.dataset))
         visit, adapt = self.method.work(sizes["train"] / case.clients, case.epochs, case.batch_size)
         present = max(1, round(case.participation * case.clients))
         scoring = len(self._evaluated()) * (0.3 * sizes[self.part] + case.clients * adapt)
@@ -190,5 +194,5 @@ class PersonalJob(Job[History]):
 @lru_cache(maxsize=256)
 def _sizes(case: FederationCase, dataset: Dataset) -> dict[str, int]:
     """All clients' images in each part. Methods share a case, and dealing it out is slow."""
-    splits = case.splits()
+    splits = case.deal(dataset)
     return {part: sum(len(getattr(s, part)) for s in splits) for part in ("train", "val", "test")}

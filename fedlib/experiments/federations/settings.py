@@ -41,6 +41,7 @@ MethodName = Annotated[
     PlainSerializer(lambda name: getattr(name, "__name__", name), when_used="json"),
 ]
 ByMethod = Annotated[dict[str, dict[str, Any]], AfterValidator(_valid)]
+NOT_TUNED, BY_HAND = "Settings are not tuned.", "Set by hand:"
 COMPARED = (
     *("pfedla", "heurpfedla", "pfedla-auto", "local", "fedavg", "fedavg-ft", "per-fedavg"),
     *("per-fedavg-hf", "pfedme", "pfedhn", "fedbn", "fedrep", "fedfomo"),
@@ -80,7 +81,10 @@ class Tuning(Section):
 
 
 class PersonalSection(Section):
-    """A method's settings are its defaults, then `lr` or `rates`, `fixed`, and lastly `tuned`."""
+    """Within one file, the narrower of a method's settings wins: `tuned`, `fixed`, `rates`, `lr`.
+
+    A file that extends it, or a parameter, wins over all of them.
+    """
 
     dataset: tuple[str, ...] = ()
     """A panel for each. By default, the profile's dataset."""
@@ -97,7 +101,7 @@ class PersonalSection(Section):
     """By dataset, a client's images at any scale that sets no `samples`, split 70/30 as published.
     Its validation images come on top."""
     fixed: ByMethod = Field(default_factory=dict)
-    origin: str = "Settings are not tuned."
+    origin: str = NOT_TUNED
     """Where the methods' settings come from. Captions repeat it."""
     few: FederationSetup | None = None
     """Figures 2 and 4, and the sweep of HeurpFedLA's k."""
@@ -126,7 +130,20 @@ class PersonalSection(Section):
             for name in self.methods_at(setup)
             if setup.tuned and name not in setup.tuned
         )
-        return self.origin + f" Not tuned: {', '.join(untuned)}." * bool(untuned)
+        return f"{self.origin} Not tuned: {', '.join(untuned)}." if untuned else self.origin
+
+    def set_by_hand(self) -> str:
+        """The end of `origin`, which names the settings that the user gave. It may be empty."""
+        return "".join(self.origin.partition(BY_HAND)[1:])
+
+    def every_method_has_a_rate(self) -> bool:
+        """Whether methods are compared, and `lr` is hidden for all of them."""
+        own = [
+            self.fixed.get(name, {}) | setup.tuned.get(name, {})
+            for setup in filter(None, (self.few, self.many))
+            for name in self.methods_at(setup)
+        ]
+        return bool(own) and all("lr" in settings for settings in own)
 
     def partitions_at(self, setup: FederationSetup) -> tuple[str, ...]:
         """The partitions that they are compared on."""

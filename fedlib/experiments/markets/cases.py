@@ -48,12 +48,11 @@ class MarketCase:
     def teams(
         self, pick: Callable[[np.random.Generator], np.ndarray], purpose: str = "DeDES"
     ) -> list[np.ndarray]:
-        """A team for each draw, the first from `rng(purpose)`; or one, if `pick` draws nothing."""
+        """A team for each draw, the first from `rng(purpose)`; or one, if they are all alike."""
         rng = self.rng(purpose)
-        first = pick(rng)
-        if rng.bit_generator.state == self.rng(purpose).bit_generator.state:
-            return [first]
-        return [first, *(pick(rng) for _ in range(self.draws - 1))]
+        first, *others = (pick(rng) for _ in range(self.draws))
+        all_alike = all(np.array_equal(first, other) for other in others)
+        return [first] if all_alike else [first, *others]
 
     def dedes_teams(
         self, market: Market, layer: str = "last_layer", **changes: Any

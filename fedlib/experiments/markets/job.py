@@ -13,7 +13,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from fedlib.cohort import Loss, Network, Pool, cohort_size, evaluate, predict
-from fedlib.data import Dataset, Split, as_dealt, class_counts, load_dataset, partition
+from fedlib.data import Dataset, Split, as_dealt, class_counts, load_dataset, outline, partition
 from fedlib.data.partitions import ALPHA
 from fedlib.errors import InputError, choose
 from fedlib.files import write_text, write_together
@@ -87,7 +87,7 @@ class MarketJob(Job["Market"]):
         return {"partition": self.partition, "method": method, "clients": self.m, "seed": self.seed}
 
     def cost(self) -> Cost:
-        data = load_dataset(self.dataset)
+        data = outline(self.dataset)
         total = min(len(data.y), self.m * (self.samples or len(data.y)))
         caps = [(self.test_images, 0.2 * total), (self.validation_images, 0.1 * total)]
         shown = sum(held if cap is None else min(cap, held) for cap, held in caps)
@@ -97,7 +97,8 @@ class MarketJob(Job["Market"]):
         weights = np.mean([_model_bytes(name, data.shape, data.classes) for name in self.model])
         kept = shown * (1 + 2 * data.classes * self.probabilities) + share * weights
         return Cost(
-            model=self.model[-1],
+            model=self.model[0],
+            mixed_with=self.model[1:],
             dataset=self.dataset,
             samples=int(0.7 * total * self.epochs + 0.3 * inferences),
             bytes=int(models * kept),

@@ -1,6 +1,5 @@
 """The profile's `oneshot` and `coverage` sections: which markets are trained, and how."""
 
-import warnings
 from collections.abc import Collection
 from typing import Annotated, Self
 
@@ -180,17 +179,13 @@ class OneshotSection(Section):
                     setup = setup.model_copy(update={"K": K})
                     fitting.append(setup)
                 elif K and name in used:
-                    too_small.append((m, self._market_name(name, setup), self.sizes(setup)[1]))
+                    too_small.append((m, self._market_name(name, setup)))
                 rows.append(setup)
             several = isinstance(getattr(self, name), tuple)
-            changed[name] = tuple(dict.fromkeys(rows)) if several else next(iter(rows), None)
+            changed[name] = tuple(rows) if several else next(iter(rows), None)
         if too_small and not fitting:
-            m, market, _ = max(too_small)
+            m, market = max(too_small)
             raise InputError(f"K is {K}, but {market} has {m} clients. Give a K from 1 to {m}.")
-        for m, market, own in too_small:
-            warnings.warn(
-                f"K is {K}, but {market} has {m} clients and keeps K = {own}.", stacklevel=1
-            )
         return self.model_copy(update=changed)
 
     def _setups(self, name: str) -> tuple[MarketSetup, ...]:

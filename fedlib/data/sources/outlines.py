@@ -1,0 +1,42 @@
+"""What is known of a dataset without its files, which is enough to price an experiment."""
+
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from fedlib.data.dataset import Dataset
+from fedlib.data.sources import LABELS, load_dataset
+
+_GREY, _COLOUR = (1, 28, 28), (3, 32, 32)
+_FACTS = {  # images, those for training, an image's shape, and classes
+    "digits": (1_797, 1_797, (1, 16, 16), 10),
+    "fashion-mnist": (70_000, 60_000, _GREY, 10),
+    "mnist": (70_000, 60_000, _GREY, 10),
+    "emnist-digits": (280_000, 240_000, _GREY, 10),
+    "emnist-letters": (145_600, 124_800, _GREY, 26),
+    "emnist-balanced": (131_600, 112_800, _GREY, 47),
+    "svhn": (99_289, 73_257, _COLOUR, 10),
+    "cifar10": (60_000, 50_000, _COLOUR, 10),
+    "cifar100": (60_000, 50_000, _COLOUR, 100),
+    "femnist": (805_263, 724_737, _GREY, 62),
+}
+_WRITERS = 3_597  # FEMNIST's
+
+
+def outline(name: str | Path) -> Dataset:
+    """A dataset of the right size, with blank images and even classes. A user's file is read."""
+    return _blank(name) if isinstance(name, str) and name in _FACTS else load_dataset(name)
+
+
+@cache
+def _blank(name: str) -> Dataset:
+    size, n_train, shape, classes = _FACTS[name]
+    pixels = np.broadcast_to(np.uint8(0), (size, *shape))  # which takes no memory
+    y, class_names = np.arange(size) % classes, tuple(map(str, range(classes)))
+    if name != "femnist":
+        return Dataset(LABELS[name], pixels, y, n_train, class_names)
+    writers = tuple(map(str, range(_WRITERS)))
+    return Dataset(
+        LABELS[name], pixels, y, n_train, class_names, np.arange(size) % _WRITERS, writers
+    )

@@ -1,0 +1,167 @@
+"""What each of the user's values changes in one notebook, and which parts it does not reach."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from fedlib.errors import InputError, unknown
+from fedlib.experiments.parts import Part, parts_of
+from fedlib.experiments.profile import PLACES, Profile, hidden_by, keys_of, override, subjects_of
+from fedlib.runs.parameters import as_list
+from fedlib.runs.profile import Key, leaves, value_at
+
+_LISTED = 3  # more replaced values than this are counted
+
+
+@dataclass(frozen=True)
+class Changes:
+    """A profile before and after some values, in a notebook whose parts are {name: section}."""
+
+    before: Profile
+    after: Profile
+    sections: Mapping[str, str]
+
+    @classmethod
+    def of(
+        cls, profile: Profile, sections: Mapping[str, str], values: Mapping[str, Any]
+    ) -> "Changes":
+        """Apply parameters. `clients` asks for one federation, in place of the few and the many."""
+        if "clients" in values and "personal.many" in sections.values() and profile.personal.few:
+            one_size = profile.personal.model_copy(update={"many": None})
+            profile = profile.model_copy(update={"personal": one_size})
+        after = override(profile, sections.values(), values)
+        before = override(profile, sections.values(), {"row": values.get("row")})
+        return cls(before, after, sections)
+
+    def only(self, parts: Any) -> "Changes":
+        """The same, for a notebook that runs only these of its parts."""
+        asked = [word for name in as_list(parts) for word in str(name).split()]
+        runnable = [name for name in self.sections if parts_of(self.after, self._chosen([name]))]
+        for name in asked:
+            if name not in self.sections:
+                raise unknown("part", name, self.sections)
+        if not set(asked) & set(runnable):
+            raise InputError(
+                f"parts is {parts!r}, which has nothing to run under these settings. "
+                f"Choose from: {', '.join(runnable)}."
+            )
+        return Changes(self.before, self.after, self._chosen(asked))
+
+    def _chosen(self, names: list[str]) -> dict[str, str]:
+        return {name: self.sections[name] for name in names}
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        return parts_of(self.after, self.sections)
+
+    @cached_property
+    def _subjects(self) -> list[str]:
+        return subjects_of(self.sections.values())
+
+    @cached_property
+    def _old(self) -> dict[str, Any]:
+        return self.before.model_dump()
+
+    def settings(self) -> list[str]:
+        """Every name that a parameter can have in these sections."""
+        own = [name for subject in self._subjects for name in self._old[subject]]
+        placed = [name for subject in self._subjects for name in PLACES[subject]]
+        return sorted(name for name in {*own, *placed, "row"} if self._keys(name))
+
+    def _keys(self, name: str) -> list[Key]:
+        if name == "row" and "oneshot" in self._subjects:
+            return [("oneshot", "ensembles")]
+        return keys_of(name, self._old, self._subjects)
+
+    def _reached(self, part: Part, name: str, value: Any) -> list[Key]:
+        if name == "K" and part.teams and part.teams[1] != value:
+            return []
+        return [key for key in self._keys(name) if part.takes(key)]
+
+    def reaches(self, name: str, value: Any) -> bool:
+        """Whether a parameter sets something that a part of the notebook reads."""
+        return any(self._reached(part, name, value) for part in self.parts)
+
+    def missed(self, name: str, value: Any) -> str:
+        """The parts that a parameter does not reach, each with the reason if there is one."""
+        by_reason = defaultdict(list)
+        for part in self.parts:
+            if not self._reached(part, name, value):
+                by_reason[_why_not(part, name)].append(part.name)
+        groups = {", ".join(names): why for why, names in by_reason.items()}
+        return "; ".join(f"{names} ({why})" if why else names for names, why in groups.items())
+
+    def of_parameter(self, name: str, value: Any) -> list[str]:
+        """The lines that say what a parameter changed."""
+        if name in ("dataset", "seeds"):
+            return self._lines((name,))
+        if name == "row" or not self.reaches(name, value):  # the notebook itself reads it
+            return [f"{name}: the default → {_shown(value)}"]
+        keys = dict.fromkeys(key for part in self.parts for key in self._reached(part, name, value))
+        lines = [line for key in keys for line in self._lines(key)]
+        if missed := self.missed(name, value):
+            lines.append(f"  {name} does not reach {missed}")
+        return lines
+
+    def of_key(self, key: Key) -> list[str]:
+        """The same for a key in the user's profile. It may be meant for other notebooks."""
+        if key in (("dataset",), ("seeds",)):
+            return self._lines(key)
+        if key[0] not in self._subjects or key[-1] == "origin":
+            return []
+        lines = self._lines(key)
+        if missed := [part.name for part in self.parts if not part.takes(key)]:
+            lines.append(f"  {key[-1]} does not reach {', '.join(missed)}")
+        return lines
+
+    def _lines(self, key: Key) -> list[str]:
+        old, new = (_shown(_in_force(profile, key)) for profile in (self.before, self.after))
+        lines = [f"{_named(key)}: {old} → {new}"]
+        values, dataset = leaves(self._old, rows=True), self.after.dataset
+        replaced = [
+            f"{_named(other)} = {_shown(values[other])}"
+            for other in hidden_by(key, self._old, dataset)
+            if values[other] != () and any(part.takes(other) for part in self.parts)
+        ]
+        if len(replaced) > _LISTED:
+            replaced[_LISTED:] = [f"and {len(replaced) - _LISTED} more"]
+        if replaced:
+            lines.append(f"  in place of {', '.join(replaced)}")
+        return lines
+
+
+def _why_not(part: Part, name: str) -> str:
+    method, _, setting = name.rpartition(".")
+    if setting in part.ignores:
+        return part.ignores[setting]
+    if name == "K" and part.teams:
+        return "it has only {} clients, and keeps K = {}".format(*part.teams)
+    return f"{method} is not run there" if method else ""
+
+
+def _in_force(profile: Profile, key: Key) -> Any:
+    """A key's value. Where the profile leaves it open, the one that is used instead."""
+    match key:
+        case ("oneshot", name, *row, "m" | "K" as size) if getattr(profile.oneshot, name):
+            setups = getattr(profile.oneshot, name)
+            m, K = profile.oneshot.sizes(setups[row[0]] if row else setups)
+            return m if size == "m" else K
+        case ("personal", "few" | "many", "methods" | "partitions" as name):
+            return value_at(profile.model_dump(), key) or getattr(profile.personal, name)
+    return value_at(profile.model_dump(), key)
+
+
+def _named(key: Key) -> str:
+    """Rows count from 1, as the parameter `row` does."""
+    return "".join(f"[{step + 1}]" if type(step) is int else f".{step}" for step in key)[1:]
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_shown, value))}]"
+    if isinstance(value, dict):
+        stated = (f"{name}: {_shown(item)}" for name, item in value.items() if item is not None)
+        return f"{{{', '.join(stated)}}}"
+    return "the default" if value is None else str(getattr(value, "__name__", value))

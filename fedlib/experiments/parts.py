@@ -1,0 +1,231 @@
+"""The settings that each part of a notebook reads, which tell what a change reaches.
+
+A test changes every setting in every notebook, and holds this file to the jobs that result.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from fedlib.errors import choose
+from fedlib.experiments.federations.settings import FederationSetup
+from fedlib.experiments.markets.settings import SETUPS
+from fedlib.experiments.profile import PLACES, Profile
+from fedlib.runs.profile import Key
+
+_DEALING = "samples least alpha"
+_TRAINING = f"{_DEALING} epochs batch_size lr momentum weight_decay loss test_images"
+_SCHEDULE = "clients participation rounds epochs samples train"
+_DIRICHLET = {"iid-dq", "noniid-lds"}
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some of a notebook's runs.
+
+    Attributes:
+        reads: The keys of the profile that decide them, each with all that lies under it.
+        ignores: Names that play no part here unless `reads` has their whole key, and the reasons.
+    """
+
+    reads: list[Key]
+    ignores: Mapping[str, str] = field(default_factory=dict)
+    name: str = ""
+    teams: tuple[int, int] | None = None  # the m and K of a market
+
+    def takes(self, key: Key) -> bool:
+        """Whether a new value of this key changes these runs."""
+        if key[-1] in self.ignores:
+            return key in self.reads
+        return any(key[: len(read)] == read[: len(key)] for read in self.reads)
+
+    def also(self, reads: Iterable[Key] = (), /, **ignores: str) -> "Part":
+        return replace(self, reads=[*self.reads, *reads], ignores={**self.ignores, **ignores})
+
+
+def parts_of(profile: Profile, sections: Mapping[str, str]) -> list[Part]:
+    """The parts behind a notebook's {name: section}. Each row of a table is one."""
+    parts = []
+    for name, section in sections.items():
+        rows = choose("section", section, _SECTIONS)(profile)
+        for number, part in enumerate(rows, 1):
+            parts.append(replace(part, name=f"{name} row {number}" if len(rows) > 1 else name))
+    return parts
+
+
+def _keys(place: str | Key, names: str) -> list[Key]:
+    holder = tuple(place.split(".")) if isinstance(place, str) else place
+    return [(*holder, name) for name in names.split()]
+
+
+def _dealt(reads: list[Key], partitions: Iterable[str]) -> Part:
+    if _DIRICHLET & set(partitions):
+        return Part(reads)
+    reads = [key for key in reads if key[-1] != "alpha"]
+    return Part(reads, {"alpha": "only the partitions iid-dq and noniid-lds have one"})
+
+
+def _rows(profile: Profile, name: str) -> list[tuple[Key, Any]]:
+    """The setups under one name of `oneshot`, with their keys. `main` stands in for none."""
+    found = getattr(profile.oneshot, name)
+    if not found:
+        return _rows(profile, "main")
+    if isinstance(found, tuple):
+        return [(("oneshot", name, row), setup) for row, setup in enumerate(found)]
+    return [(("oneshot", name), found)]
+
+
+def _markets(profile: Profile, name: str, shared: str = "draws", **ignores: str) -> list[Part]:
+    """A part for each setup. `shared` names what they read from `oneshot` itself."""
+    parts = []
+    for key, setup in _rows(profile, name):
+        reads = [key, *_keys("oneshot.training", _TRAINING), *_keys("oneshot", shared)]
+        reads += _keys("oneshot", "seed_count")
+        if name != "shared_start":
+            reads += _keys("oneshot.training", "checkpoints")
+        if name == "filtering":
+            reads += _keys("oneshot.training", "validation_images")
+        if name in SETUPS:
+            teams, follows_main = profile.oneshot.sizes(setup), setup.m is None
+        else:  # its clients share as much data as `main`'s have
+            teams, follows_main = None, profile.oneshot.training.samples is not None
+        if follows_main:
+            reads += _keys("oneshot.main", "m")
+        parts.append(replace(_dealt(reads, setup.partitions).also(**ignores), teams=teams))
+    return parts
+
+
+def _most_mixed(profile: Profile) -> list[Part]:
+    """Figure 2 shows the row of Table 6 that has the most architectures."""
+    counts = [len(setup.model) for _, setup in _rows(profile, "ensembles")]
+    return [_markets(profile, "ensembles", shared="")[counts.index(max(counts))]]
+
+
+def _partitions(profile: Profile) -> list[Part]:
+    """Notebook 01 deals `main` out in every way, and lists the other markets."""
+    rows = [key for name in (*SETUPS, "sweeps") for key, _ in _rows(profile, name)]
+    return [Part(rows + _keys("oneshot.training", _DEALING), {"K": "no team is chosen"})]
+
+
+def _coverage(profile: Profile) -> list[Part]:
+    """Notebook 11 tries several team sizes on the `main` markets."""
+    (part,) = _markets(profile, "main")
+    return [replace(part, teams=None).also(_keys("coverage", "K"))]
+
+
+def _field(profile: Profile) -> list[Part]:
+    theirs = dict.fromkeys(("m", "K", "model", "alpha", "partitions"), "it is set up as published")
+    return [Part(_keys("coverage", "field"), theirs)] if profile.coverage.field else []
+
+
+def _dense(profile: Profile) -> list[Part]:
+    reads = _keys("dense", "dataset model m partitions recipe")
+    reads += _keys("dense.training", f"{_TRAINING} validation_images")
+    return [_dealt(reads, profile.dense.partitions)]
+
+
+def _privacy(profile: Profile) -> list[Part]:
+    section = profile.privacy
+    training = _TRAINING.replace(" epochs", "") if section.epochs else _TRAINING
+    reads: list[Key] = [("privacy",), *_keys("oneshot.training", training)]
+    reads += _keys("oneshot.main", "dataset model" if section.m else "dataset model m")
+    return [_dealt(reads, [section.partition])]
+
+
+def _protocols(profile: Profile) -> list[Part]:
+    if not profile.protocols.schedules or profile.protocols.made_for != profile.dataset:
+        return []
+    return [Part([("protocols",), *_keys("personal", "model batch_size")])]
+
+
+def _federation(profile: Profile, scale: str, methods: Iterable[Any]) -> Part:
+    """These methods at one scale, with the profile's model and settings."""
+    setup: FederationSetup = getattr(profile.personal, scale)
+    reads = _keys(("personal", scale), f"{_SCHEDULE} seed_count")
+    reads += _keys("personal", "dataset model batch_size lr rates origin")
+    if setup.samples is None:
+        reads += _keys("personal", "client_images")
+    for method in methods:
+        reads += [("personal", "fixed", method), ("personal", scale, "tuned", method)]
+    return Part(reads)
+
+
+def _compared(profile: Profile, scale: str) -> list[Part]:
+    section = profile.personal
+    if not (setup := getattr(section, scale)):
+        return []
+    reads = _federation(profile, scale, section.methods_at(setup)).reads
+    reads += _keys(("personal", scale), "evaluations alpha methods partitions")
+    reads += [("personal", name) for name in ("methods", "partitions") if not getattr(setup, name)]
+    if setup.participation < 1:
+        reads += _keys("personal", "readings")
+    return [_dealt(reads, section.partitions_at(setup))]
+
+
+def _swept(profile: Profile, scale: str, method: str, setting: str, own: str) -> list[Part]:
+    """One method on split 1, at each value of a setting. It reads `own` from its scale too."""
+    section = profile.personal
+    if not (getattr(section, scale) and getattr(section, setting)):
+        return []
+    if "split1" not in section.partitions:
+        return []
+    reads = _keys("personal", f"{setting} partitions") + _keys(("personal", scale), own)
+    if section.methods == (method,):  # asking for just what runs here is no mistake
+        reads += _keys("personal", "methods")
+    return [_federation(profile, scale, [method]).also(reads, **{setting: "it tries several"})]
+
+
+def _calibration(profile: Profile) -> list[Part]:
+    if not (profile.personal.few and profile.personal.calibration):
+        return []
+    reads = _keys("personal", "dataset partitions calibration")
+    reads += _keys("personal.few", "clients participation alpha seed_count")
+    own = "it has a schedule, a size and a rate of its own"
+    ignores = dict.fromkeys(("model", "rounds", "epochs", "samples", "train", "lr"), own)
+    return [_dealt(reads, profile.personal.partitions).also(**ignores)]
+
+
+def _heatmap(profile: Profile) -> list[Part]:
+    part = _federation(profile, "heatmap", ["pfedla", "pfedla-auto"])
+    return [part.also([("personal", "heatmap_rate"), ("personal", "heatmap", "evaluations")])]
+
+
+def _tuning(profile: Profile) -> list[Part]:
+    """Notebook 16 takes only the federation's size and schedule."""
+    scale = "few" if profile.personal.few else "many"
+    reads = _keys(("personal", scale), f"{_SCHEDULE} evaluations")
+    reads += [*_keys("personal", "dataset batch_size"), ("personal", "tuning", "seeds")]
+    return [Part(reads, {"lr": "every method's is tuned there"})]
+
+
+def _whole(profile: Profile, section: str) -> list[Part]:
+    return [Part([(section,)])]
+
+
+_OWN_M = "it has its own numbers of clients"
+_SECTIONS: dict[str, Callable[[Profile], list[Part]]] = {
+    **{section: partial(_whole, section=section) for section in PLACES},
+    **{f"oneshot.{name}": partial(_markets, name=name) for name in SETUPS},
+    "oneshot.training": partial(_markets, name="main", shared="", K="no team is chosen"),
+    "oneshot.reductions": partial(_markets, name="reductions", shared="draws kernels"),
+    "oneshot.ensembles": partial(_markets, name="ensembles", shared="draws shared_oracle"),
+    "oneshot.ensembles.mixed": _most_mixed,
+    "oneshot.team_sizes": partial(_markets, name="team_sizes", K="it tries its own team sizes"),
+    "oneshot.timing": partial(_markets, name="timing", shared="timed_images"),
+    "oneshot.sweeps": partial(_markets, name="sweeps", m=_OWN_M, K="its K is half of each m"),
+    "oneshot.enumeration": partial(_markets, name="enumeration", m=_OWN_M, K="it has its own"),
+    "partitions": _partitions,
+    "oneshot.coverage": _coverage,
+    "coverage.field": _field,
+    "dense": _dense,
+    "privacy": _privacy,
+    "protocols": _protocols,
+    "personal.few": partial(_compared, scale="few"),
+    "personal.many": partial(_compared, scale="many"),
+    "personal.M": partial(_swept, scale="many", method="pfedla-topm", setting="M", own=""),
+    "personal.k": partial(_swept, scale="few", method="heurpfedla", setting="k", own="evaluations"),
+    "personal.calibration": _calibration,
+    "personal.heatmap": _heatmap,
+    "personal.tuning": _tuning,
+}

@@ -1,0 +1,153 @@
+"""`start`: from a notebook's parameters to its run. Each value changes the run, or is refused."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from fedlib import report
+from fedlib.errors import InputError, NoEffect, plain_warnings
+from fedlib.experiments.changes import Changes
+from fedlib.experiments.papers import GUIDE
+from fedlib.experiments.profile import load_profile, subjects_of
+from fedlib.experiments.run import Run
+from fedlib.runs import cells, kernel, listing, manifest, startup
+from fedlib.runs.folders import default_out, is_committed
+from fedlib.runs.machine import keep_freed_memory
+from fedlib.runs.parameters import dotted, parse_value
+from fedlib.runs.profile import users_keys
+from fedlib.runs.watch import CellWatch
+
+
+def start(
+    notebook: str,
+    sections: Sequence[str] | Mapping[str, str] = (),
+    variables: Mapping[str, Any] | None = None,
+    **parameters: Any,
+) -> Run:
+    """Apply a notebook's parameters to its profile, say what they change, and set the figure style.
+
+    Args:
+        notebook: Its name in the manifest.
+        sections: What it uses of the profile, as `experiments.parts` lists them. A dict names each
+            after its part of the notebook's `jobs`.
+        variables: Give `globals()`, and the parameters are those of the cell tagged `parameters`.
+        parameters: Or give them here. None means the profile's value.
+    """
+    named_parts = isinstance(sections, Mapping)
+    sections = dict(sections) if isinstance(sections, Mapping) else {s: s for s in sections}
+    dry_run = listing.current.get()
+    history = dry_run.code if dry_run else (variables or {}).get("In") or kernel.history()
+    declared, injected = cells.parameter_names(history)
+    if variables is not None:
+        declared = declared or _saved(notebook, or_fail=True)[0]
+        parameters = {name: variables.get(name) for name in [*declared, *injected]} | parameters
+    else:
+        declared = list(parameters)
+    for name in injected:
+        if name not in parameters and not kernel.is_interactive():
+            raise NoEffect.unknown(name, parameters)
+
+    given = {name: parse_value(name, value) for name, value in parameters.items()}
+    if variables and "methods" in given:
+        given["methods"] = _from_cell(given["methods"], variables)
+    chosen, out = given.pop("profile", None), given.pop("out", None)
+    subjects = subjects_of(sections.values())
+    values = {name: value for name, value in given.items() if value is not None}
+    if "personal" in subjects and "settings" in (values := dotted(values)):
+        raise InputError(f"settings is {given['settings']!r}. Write {{method: {{name: value}}}}.")
+    profile = load_profile(chosen, values.get("dataset"))
+    changes = Changes.of(profile, sections, values)
+    if named_parts and "parts" in declared and "parts" in values:
+        changes = changes.only(values["parts"])
+    unread = _refuse_idle(notebook, values, changes, declared, injected, history)
+
+    folder = (Path(out).expanduser() if out else default_out(profile.name, given)).resolve()
+    # An executed copy names its folder in `out`, and may be opened and run by hand.
+    committed = folder if is_committed(folder) and (not out or kernel.is_interactive()) else None
+    if committed:
+        folder = folder.with_name(f"{folder.name}-draft")
+    said = _account(notebook, chosen, changes, values)
+    if dry_run:
+        dry_run.profile, dry_run.changes = changes.after, said
+    else:
+        manifest.read(folder)  # a folder that cannot take the results should fail before training
+        sys.stderr.write(said)
+    if kernel.is_ours():
+        keep_freed_memory()
+        startup.libraries_are_loaded()
+    report.use_style(GUIDE.colours)
+    plain_warnings()
+    watch = CellWatch(variables or {}, [*declared, *injected], history, unread)
+    return Run(notebook, subjects, changes.after, given, folder, committed, watch)
+
+
+def _refuse_idle(
+    notebook: str,
+    values: Mapping[str, Any],
+    changes: Changes,
+    declared: Sequence[str],
+    injected: Sequence[str],
+    history: Sequence[str],
+) -> dict[str, NoEffect]:
+    """Refuse a value that reaches no setting of the notebook, and that its code does not read.
+
+    A kernel cannot see the cells still to come, and the saved file may lack them. So an unknown
+    name that resembles no other is only returned, with its error, for `finish` to look at again.
+    """
+    idle = [n for n, v in values.items() if n not in cells.COMMON and not changes.reaches(n, v)]
+    if not idle:
+        return {}
+    saved_names, saved_code = ([], []) if listing.current.get() else _saved(notebook)
+    sees_all = bool(listing.current.get()) or set(declared) <= set(saved_names)
+    read = cells.names_read(history) | cells.names_read(saved_code)
+    settings, unread = changes.settings(), {}
+    for name in idle:
+        if name in declared and read & {name, cells.EVERY_NAME}:
+            continue
+        if name in settings or "." in name:
+            missed = changes.missed(name, values[name]) or "anything that this notebook runs"
+            message = f"{name} = {values[name]!r} would change nothing: it does not reach {missed}."
+            raise NoEffect(f"{message} Leave it out.", name)
+        known = [other for other in dict.fromkeys([*declared, *settings]) if other != name]
+        unread[name] = NoEffect.unknown(name, known)
+        passed_in = name not in declared and not kernel.is_interactive()
+        if sees_all or passed_in or get_close_matches(name, known, cutoff=0.8):
+            raise unread[name]
+    return unread
+
+
+def _saved(notebook: str, or_fail: bool = False) -> tuple[list[str], list[str]]:
+    """The parameters and the code of the notebook's file, if one has that name."""
+    from fedlib.runs.notebook import find
+
+    try:
+        found = find(notebook)
+    except InputError:
+        if or_fail:
+            raise
+        return [], []
+    return list(found.parameters), list(found.code)
+
+
+def _account(notebook: str, chosen: str | None, changes: Changes, values: Mapping[str, Any]) -> str:
+    """What the user's profile changes in the built-in one, and then what the parameters change."""
+    built_in, keys = users_keys(chosen)
+    lines = []
+    if built_in and keys:
+        from_file = Changes(load_profile(built_in), load_profile(chosen), changes.sections)
+        lines += [line for key in keys for line in from_file.of_key(key)]
+    lines += [line for name, value in values.items() for line in changes.of_parameter(name, value)]
+    if not lines:
+        return ""
+    heading = f"{notebook} changes the {built_in or changes.after.name} profile:"
+    return "\n  ".join([heading, *lines]) + "\n"
+
+
+def _from_cell(name: Any, variables: Mapping[str, Any]) -> Any:
+    """The class of that name if a cell has defined one, and else the name. Also of a list."""
+    if isinstance(name, list):
+        return [_from_cell(each, variables) for each in name]
+    found = variables.get(str(name).removeprefix("__main__:"))
+    return found if isinstance(found, type) else name
