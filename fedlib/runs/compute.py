@@ -17,7 +17,7 @@ from fedlib.runs.cache import FOLDER, CacheEntry, fill, fill_on_worker
 from fedlib.runs.job import Job
 from fedlib.seeds import stream
 
-_WORTH_WORKERS = 2e11  # fewer FLOPs than this are done before workers would have started
+_WORTH_WORKERS = 5e10  # fewer FLOPs than this are done before workers would have started
 _BAR = "{desc}: {percentage:3.0f}%|{bar:20}| {elapsed} so far"
 
 

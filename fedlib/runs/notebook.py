@@ -14,6 +14,7 @@ import nbformat
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
+from traitlets import Dict
 from traitlets.config import Config
 
 from fedlib.errors import InputError, NoEffect, RunFailed, unknown
@@ -26,15 +27,20 @@ from fedlib.runs.listing import Listing, run_cells
 from fedlib.runs.parameters import nest
 
 
-class _ThisPython(AsyncKernelManager):
+class ThisPython(AsyncKernelManager):
     """Ignores installed kernels, since a user's `python3` may be another environment's."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), **options)
 
+    environment = Dict(config=True)  # variables for this kernel alone
+
     async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
         arguments = [*options.get("extra_arguments", ()), startup.FOR_A_KERNEL]
-        ours = {"env": os.environ | {WHOLE_RUN: "1"}, "extra_arguments": arguments}
+        ours = {
+            "env": os.environ | self.environment | {WHOLE_RUN: "1"},
+            "extra_arguments": arguments,
+        }
         await super().start_kernel(**options | ours)
 
     async def shutdown_kernel(self, **options: Any) -> None:  # type: ignore[override]
@@ -115,12 +121,15 @@ class Notebook:
             name: variables[name] for name in self.parameters if variables.get(name) is not None
         }
 
-    def execute(self, parameters: Mapping[str, Any], out: Path) -> None:
+    def execute(
+        self, parameters: Mapping[str, Any], out: Path, environment: Mapping[str, str] | None = None
+    ) -> None:
         """Run it into `out`. Only a run that reached its last cell gets the notebook's own name."""
         import papermill  # here, since it is slow to import and a dry run does without it
 
         failed = out / "notebooks" / f"{self.name}.failed.ipynb"
         given = nest(parameters) | ({"out": str(out)} if "out" in self.parameters else {})
+        own = {"environment": dict(environment or {})}
         logging.getLogger("papermill").setLevel(logging.CRITICAL)
         # Any account can reach a TCP port, but not a socket in our folder. Its path must be short.
         parent = "/tmp" if len(os.fsencode(tempfile.gettempdir())) > 70 else None
@@ -135,8 +144,8 @@ class Notebook:
                     _literal(scratch),
                     given,
                     kernel_name="python3",
-                    kernel_manager_class=_ThisPython,
-                    config=Config(KernelManager=sockets),
+                    kernel_manager_class=ThisPython,
+                    config=Config(KernelManager=sockets, ThisPython=own),
                     progress_bar=False,
                     request_save_on_cell_execute=False,
                     stderr_file=sys.stderr,

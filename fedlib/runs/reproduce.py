@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from fedlib.data import DataUnavailable, load_dataset
-from fedlib.runs import machine, manifest
-from fedlib.runs.compute import in_order, is_long, job_flops
+from fedlib.runs import manifest
+from fedlib.runs.compute import in_order
 from fedlib.runs.folders import default_out
-from fedlib.runs.notebook import Notebook, all_notebooks, find
+from fedlib.runs.notebook import all_notebooks, find
 from fedlib.runs.parameters import nest
 from fedlib.runs.profile import read_profile
 from fedlib.runs.tasks import Task, plan
 from fedlib.runs.threads import side_by_side
+from fedlib.runs.turns import Turns
 from fedlib.runs.workers import training_device
 
 
@@ -53,38 +54,25 @@ def reproduce(tasks: Sequence[Task], out: Path) -> None:
     """Execute the tasks, stopping at the first failure."""
     manifest.read(out)
     training_device()  # finds out whether a cluster answers
-    planned_work = {  # listing it also finds missing data before anything trains
-        task.notebook: [(e, job_flops(e.job)) for wave in in_order(task.jobs()) for e in wave]
-        for task in tasks
-    }
-    running: set[Notebook] = set()
-    queue, stopped = threading.Lock(), threading.Event()
-
-    def training(notebook: Notebook) -> bool:
-        return is_long(size for entry, size in planned_work[notebook] if not entry.whole())
-
-    def take_turn(task: Task) -> None:
-        """A notebook that is training uses every core. The next starts as it turns to drawing."""
-        with queue:
-            while any(map(training, running.copy())):
-                time.sleep(1)
-            running.add(task.notebook)
-        try:
-            if not stopped.is_set():
-                began = time.monotonic()
-                _say(f"[{tasks.index(task) + 1}/{len(tasks)}] {task.notebook.name}")
-                task.notebook.execute(task.parameters, out)
-                _say(f"{task.notebook.name} took {time.monotonic() - began:.0f} s")
-        except BaseException:
-            stopped.set()
-            raise
-        finally:
-            running.discard(task.notebook)
-
     tasks = sorted(tasks, key=lambda task: task.listing.alone)
     together = [task for task in tasks if not task.listing.alone]
-    for group, slots in ((together, min(2, machine.workers())), (tasks[len(together) :], 1)):
-        with closing(side_by_side(take_turn, group, slots)) as outcomes:
+    turns, stopped = Turns(together), threading.Event()
+
+    def execute(task: Task) -> None:
+        with turns.take(task) as environment:
+            try:
+                if not stopped.is_set():
+                    began = time.monotonic()
+                    _say(f"[{tasks.index(task) + 1}/{len(tasks)}] {task.notebook.name}")
+                    task.notebook.execute(task.parameters, out, environment)
+                    _say(f"{task.notebook.name} took {time.monotonic() - began:.0f} s")
+            except BaseException:
+                stopped.set()
+                raise
+
+    in_order(job for task in tasks for job in task.jobs())  # finds missing data before any training
+    for group, slots in ((together, turns.slots), (tasks[len(together) :], 1)):
+        with closing(side_by_side(execute, group, slots)) as outcomes:
             try:
                 for _, error in outcomes:
                     if error:

@@ -12,7 +12,7 @@ from fedlib.runs.notebook import Notebook
 from fedlib.runs.parameters import dotted, nest
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Task:
     """A notebook, the parameters that change it, and why each of the others would not."""
 
