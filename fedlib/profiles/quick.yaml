@@ -21,10 +21,10 @@ dense:
   m: 3
   partitions: [homo, noniid-lds]
   training: {epochs: 5, batch_size: 32, lr: 0.05, samples: 700, test_images: 400, validation_images: 200}
-  recipe: {rounds: 7, steps: 10, batch: 48, latent: 64, width: 4, generator_lr: 0.03, bn_weight: 0.2,
+  recipe: {rounds: 6, steps: 9, batch: 48, latent: 64, width: 4, generator_lr: 0.03, bn_weight: 0.2,
            padding: 0, crop_pool: false, passes: 4, student_lr: 0.01, temperature: 4}
 
-privacy: {m: 8, epochs: 15, l1: [0.003, 0.01], l2: [0.03, 0.1], watermark: {owners: 1}}
+privacy: {m: 8, epochs: 10, l1: [0.003, 0.01], l2: [0.03, 0.1], watermark: {owners: 1}}
 
 coverage:
   K: [3, 5, 10, 20]
@@ -36,7 +36,7 @@ personal:
   # The `tuned` blocks are the winners in results/studies/pfedla-tuning-quick.csv.
   origin: Settings were tuned on validation data of FashionMNIST.
   batch_size: 16
-  k: [0, 1, 3, 5]
+  k: [0, 1, 4]
   fixed:
     pfedme: {inner_steps: 2}
     pfedhn: {lr: 0.02, inner_steps: 2, width: 32}
@@ -83,15 +83,15 @@ personal:
       fedrep: {lr: 0.17}
       fedfomo: {lr: 0.17}
       pfedla-topm: {lr: 0.1, hyper_lr: 37.5}
-  heatmap_rate: 1.0
+  heatmap_rate: 0.7
   heatmap:
     clients: 8
-    rounds: 40
+    rounds: 24
     samples: 200
     train: 96
     evaluations: 8
     tuned:
-      pfedla: {lr: 0.1, hyper_lr: 6.0}
+      pfedla: {lr: 0.1, hyper_lr: 30.0}
 
 protocols:
   larger: 192
