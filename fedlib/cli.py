@@ -56,7 +56,7 @@ def reproduce(
     _configure_kernels(scheduler)
     from fedlib.experiments.rerun import committed_copy, compare_folders
     from fedlib.experiments.run import warn_if_stale
-    from fedlib.runs import copies, estimate
+    from fedlib.runs import copies, estimate, machine
     from fedlib.runs import reproduce as reproduction
     from fedlib.runs.parameters import parse_value
 
@@ -68,6 +68,7 @@ def reproduce(
     tasks, default = reproduction.prepare(names, parameters, needs_data=not dry_run)
     if dry_run:
         click.echo("".join(task.listing.changes for task in tasks), nl=False, err=True)
+        machine.keep_freed_memory()  # as the workers do, whose speed is being timed
         table, summary = estimate.dry_run(tasks)
         click.echo(table, nl=False)
         click.echo(summary, err=True)

@@ -97,7 +97,9 @@ class Changes:
         """The lines that say what a parameter changed."""
         if name in ("dataset", "seeds"):
             return self._lines((name,))
-        if name == "row" or not self.reaches(name, value):  # the notebook itself reads it
+        if name == "row" and self._keys(name):
+            return [f"oneshot.ensembles: every row → only row {value}, which is now its first"]
+        if not self.reaches(name, value):  # the notebook itself reads it
             return [f"{name}: the default → {_shown(value)}"]
         keys = dict.fromkeys(key for part in self.parts for key in self._reached(part, name, value))
         lines = [line for key in keys for line in self._lines(key)]

@@ -17,6 +17,7 @@ from fedlib.data.sources.fetch import offline
 from fedlib.errors import InputError, RunFailed
 from fedlib.files import csv_text
 from fedlib.models import build, flops
+from fedlib.plugins import short_name
 from fedlib.runs import machine
 from fedlib.runs.compute import cache_entries
 from fedlib.runs.job import Cost, Job, map_jobs
@@ -30,6 +31,7 @@ _COLUMNS = [
     *("notebook", "job", "dataset", "model", "samples", "cached", "seconds", "megabytes"),
     *("partition", "method", "clients", "seed", "memory_mb", "part", "flops", "timed_on"),
 ]
+_networks: dict[tuple[str, tuple[int, ...]], Network] = {}
 
 
 def dry_run(tasks: Sequence[Task]) -> tuple[str, str]:
@@ -51,8 +53,12 @@ def dry_run(tasks: Sequence[Task]) -> tuple[str, str]:
 
 
 def _by_row(jobs: pd.DataFrame) -> str:
-    """A row of a paper's table is one dataset, network and number of clients."""
-    rows = jobs.fillna("").groupby(["notebook", "part", "dataset", "model", "clients"], sort=False)
+    """A row of a paper's table is one dataset, network, number of clients and method."""
+    named = jobs.fillna("").assign(
+        model=jobs["model"].map(short_name),
+        method=jobs["method"].fillna("").str.replace(r" \(lr=.*", "", regex=True),
+    )
+    rows = named.groupby(["notebook", "part", "dataset", "model", "clients", "method"], sort=False)
     sums = {
         "jobs": rows.size(),
         "samples": rows["samples"].sum().map("{:.2e}".format),
@@ -155,14 +161,13 @@ def _counted(model: str, shape: tuple[int, ...], classes: int) -> int:
 
 
 def _network(model: str, dataset: str) -> Network:
+    """One for all datasets of a shape, since the number of classes hardly changes its cost."""
     data = outline(dataset)
-    return _built(model, data.shape, data.classes)
-
-
-@cache
-def _built(model: str, shape: tuple[int, ...], classes: int) -> Network:
-    example = torch.zeros(2, *shape, device=default_device())
-    return Network(build(model, shape, classes, stream(0)), example)
+    if (model, data.shape) not in _networks:
+        example = torch.zeros(2, *data.shape, device=default_device())
+        module = build(model, data.shape, data.classes, stream(0))
+        _networks[model, data.shape] = Network(module, example)
+    return _networks[model, data.shape]
 
 
 def speed(model: str, dataset: str) -> float:
