@@ -4,7 +4,7 @@ import builtins
 import os
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -15,7 +15,7 @@ from fedlib.errors import InputError, unknown
 
 # A file's module is named after its path, so that a worker can import it by that name alone.
 PREFIX = "fedlib_plugin_"
-_LOADED: dict[Path, dict[str, tuple[Path, bytes]]] = {}  # by folder and module: file and source
+_LOADED: dict[str, bytes] = {}  # each such module's source
 
 
 def is_plugin(name: object) -> bool:
@@ -66,13 +66,18 @@ def by_label(things: Iterable[Any]) -> dict[str, Any]:
 
 def _from_file(place: str) -> ModuleType:
     path = Path(place).expanduser().resolve()
-    loaded = _LOADED.get(path.parent, {})
-    if not all(file.exists() and file.read_bytes() == source for file, source in loaded.values()):
-        del _LOADED[path.parent]
-        for name in list(sys.modules):
-            if name.startswith(PREFIX) and _path_of(name).parent == path.parent:
-                del sys.modules[name]
+    loaded = [name for name in sys.modules.copy() if name.startswith(PREFIX)]
+    loaded = [name for name in loaded if _path_of(name).is_relative_to(path.parent)]
+    if any(map(_is_edited, loaded)):
+        for name in loaded:
+            del sys.modules[name]
+            _LOADED.pop(name, None)
     return import_module(PREFIX + bytes(path).hex())
+
+
+def _is_edited(module: str) -> bool:
+    file = file_of(module)
+    return module in _LOADED and not (file.is_file() and file.read_bytes() == _LOADED[module])
 
 
 def own_name(name: str, importer: str) -> str:
@@ -84,23 +89,46 @@ def own_name(name: str, importer: str) -> str:
     top, dot, rest = name.partition(".")
     if not importer.startswith(PREFIX) or top == "fedlib" or top in sys.stdlib_module_names:
         return name
-    folder = _path_of(importer).parent
-    path = folder / top
-    if path.is_dir():
-        # A package that is installed from this folder stays one, and a plain folder hides none.
-        installed, init = getattr(PathFinder.find_spec(top), "origin", None), path / "__init__.py"
-        if not installed or (init.is_file() and Path(installed).resolve() != init):
+    for folder in _own_folders(_path_of(importer).parent):
+        if path := _helper(top, folder):
             return PREFIX + bytes(path).hex() + dot + rest
-    if (file := folder / f"{top}.py").is_file():
-        return PREFIX + bytes(file).hex() + dot + rest
     return name
+
+
+def _own_folders(home: Path) -> Iterator[Path]:
+    """A plug-in's folder, and those within it that are on `sys.path` but hold no libraries."""
+    yield home
+    for folder in (Path(entry).resolve() for entry in sys.path):
+        is_ours = home in folder.parents and not {"site-packages", "dist-packages"} & {
+            *folder.parts
+        }
+        if is_ours and not any(folder.glob("*.dist-info")):
+            yield folder
+
+
+def _helper(name: str, folder: Path) -> Path | None:
+    """The package, file or plain folder of that name, in Python's own order."""
+    package, file = folder / name, folder / f"{name}.py"
+    if (init := package / "__init__.py").is_file():
+        # A package that is installed from this folder stays one.
+        return None if _usual_source(name) == init else package
+    if file.is_file():
+        return file
+    return package if package.is_dir() and not _usual_source(name) else None
+
+
+def _usual_source(name: str) -> Path | None:
+    """The file that an ordinary `import name` gives."""
+    spec = getattr(sys.modules.get(name), "__spec__", None) or PathFinder.find_spec(name)
+    return Path(spec.origin).resolve() if spec and spec.origin else None
 
 
 def _import(
     name: str, globals: Any = None, locals: Any = None, names: Any = (), level: int = 0
 ) -> Any:
     """What the `import` statement calls in a plug-in's code."""
-    if not level:
+    by_python_itself = names == []  # as for a pickle, which then looks the name up as it is
+    if not level and not by_python_itself:
         name = own_name(name, (globals or {}).get("__name__", ""))
     return builtins.__import__(name, globals, locals, names, level)
 
@@ -130,7 +158,7 @@ class _Importer:
         if file.name == "__init__.py" and not file.exists():  # a plain folder of modules
             return
         module.__file__, source = str(file), file.read_bytes()
-        _LOADED.setdefault(_path_of(name).parent, {})[name] = file, source
+        _LOADED[name] = source
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import}
         exec(compile(source, file, "exec"), vars(module))
 
@@ -151,4 +179,4 @@ def file_of(module: str) -> Path:
 
 def as_loaded(module: str) -> bytes | None:
     """The source that ran, for a plug-in's file and for those beside it that it imported."""
-    return next((files[module][1] for files in _LOADED.values() if module in files), None)
+    return _LOADED.get(module)

@@ -169,6 +169,7 @@ def pick(market, K, rng):
     [
         ("import helper", "helper.py"),
         ("import helper", "helper/__init__.py"),
+        ("import sys; sys.path.insert(0, __file__[:-7] + 'lib'); import helper", "lib/helper.py"),
         ("from tools import helper", "tools/helper.py"),
         ("import tools.helper; helper = tools.helper", "tools/helper.py"),
     ],
@@ -177,16 +178,19 @@ def pick(market, K, rng):
 def test_each_plug_in_runs_its_own_helper(line, file, where, tmp_path, monkeypatch):
     for choice, folder in enumerate(tmp_path / name for name in ("notebooks", "a", "b")):
         (folder / file).parent.mkdir(parents=True)
+        (folder / "helper").mkdir(exist_ok=True)  # a plain folder hides no file
         (folder / file).write_text("from deeper import CHOICE\n")
-        (folder / "deeper.py").write_text(f"CHOICE = {choice}\n")
+        (deeper := folder / ("lib/deeper.py" if "lib" in file else "deeper.py")).write_text(
+            f"CHOICE = {choice}\n"
+        )
         (folder / "mine.py").write_text(SELECTOR.format(**{"top": "", "inside": "", where: line}))
     monkeypatch.syspath_prepend(tmp_path / "notebooks")  # as a kernel's folder is
     picks = [selector(f"{tmp_path / name / 'mine.py'}:pick") for name in "ab"]
     assert [pick.run(None, 1, None) for pick in picks] == [[1], [2]]
 
     files = set(sources.reach((picks[1].function,)))
-    assert files == {tmp_path / "b" / name for name in ("mine.py", file, "deeper.py")}
-    (tmp_path / "b" / "deeper.py").write_text("CHOICE = 7\n")
+    assert files == {tmp_path / "b" / "mine.py", tmp_path / "b" / file, deeper}
+    deeper.write_text("CHOICE = 7\n")
     assert [pick.run(None, 1, None) for pick in picks] == [[1], [7]]
 
 

@@ -1,5 +1,6 @@
 """The methods by name."""
 
+import inspect
 from dataclasses import fields
 from typing import Any
 
@@ -77,11 +78,7 @@ def make_method(name: str | type[Method], **settings: Any) -> Method:
 def _check(kind: Any, name: str) -> None:
     if not (isinstance(kind, type) and issubclass(kind, Method)):
         raise InputError(f"The plug-in {name} is not a method. Derive it from personal.Method.")
-    if (
-        set(vars(kind).get("__annotations__", ()))
-        - set(kind.__dataclass_fields__)
-        - {"label", "search"}
-    ):
+    if set(inspect.get_annotations(kind)) - set(kind.__dataclass_fields__) - {"label", "search"}:
         raise InputError(
             f"The plug-in {name} has settings but is no dataclass. Put "
             "@dataclass(frozen=True, kw_only=True) above it."
