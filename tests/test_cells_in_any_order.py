@@ -1,7 +1,7 @@
 """Cells are run again and skipped, and values change. No file is lost, and no value is old."""
 
 import shutil
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +11,8 @@ from traitlets.config import Config
 
 from fedlib import Team
 from fedlib.errors import InputError
-from fedlib.runs.notebook import find
+from fedlib.runs.notebook import all_notebooks, find
+from fedlib.runs.watch import CellWatch
 
 BRIEF = {"13": {}, "14": {"rounds": 1, "method": "local"}, "16": {"budget": 1}}
 
@@ -90,15 +91,54 @@ def test_a_changed_value_is_never_passed_over(number, change, computing):
         session.run([0, cell])
 
 
-def test_jobs_that_were_listed_under_other_values_are_refused():
-    session = Session(find("02"))
-    cell = session.cell("run.compute(")
-    session.run(range(cell + 1))
-    session.parameters["epochs"] = 1
+@pytest.mark.parametrize(
+    ("number", "change", "again", "stopped", "old"),
+    [
+        ("02", {"epochs": 1}, [], "run.compute(", "jobs"),
+        ("02", {"epochs": 1}, ["jobs = "], "summary = ", "markets"),
+        ("13", {"K": 3}, [], "team.save(", "team"),
+        ("14", {"rounds": 2}, [], "predict(models_folder", "models_folder"),
+        ("16", {"rounds": 1}, [], "tune_methods(methods", "methods"),
+        ("16", {"budget": 2}, ["jobs = "], '"your_method"', "results"),
+    ],
+)
+def test_what_was_made_from_other_values_is_refused(number, change, again, stopped, old):
+    session = Session(find(number), **BRIEF.get(number, {})).run()
+    session.parameters |= change
     for _ in range(2):
-        with pytest.raises(InputError, match="Run the cell that lists `jobs` again"):
-            session.run([0, 1, cell])
-    assert {job.epochs for job in session.run(range(cell + 1)).variables["jobs"].values()} == {1}
+        with pytest.raises(InputError, match=f"`{old}` is from before the parameters changed"):
+            session.run([0, *map(session.cell, ["= start(", *again, stopped])])
+    session.run()
+
+
+@pytest.mark.parametrize("notebook", all_notebooks(), ids=lambda n: n.name)
+def test_running_every_cell_again_is_never_refused(notebook):
+    """Only the history is replayed, since the check reads nothing else."""
+    history, variables = [], {}
+    for seeds in (1, 2):
+        for code in notebook.code:
+            history.append(code)
+            variables["seeds"] = seeds
+            if "= start(" in code:
+                variables["run"] = SimpleNamespace(
+                    _watch=CellWatch(variables, ["seeds"], history, {})
+                )
+            if "run." in code:
+                variables["run"]._watch.check()
+    assert variables["run"]._watch._outdated <= {"run"}
+
+
+def test_keeping_a_team_again_leaves_the_earlier_one():
+    session = Session(find("13")).run()
+    first = session.variables["kept"]
+    assert session.run([session.cell("team.save(")]).variables["kept"] != first and first.exists()
+
+
+@pytest.mark.parametrize("number", ["13", "14"])
+def test_skipping_the_practice_without_ones_own_files_names_its_cell(number):
+    session = Session(find(number))
+    with pytest.raises(InputError, match="to practise on"):
+        session.run([0, 1, session.cell("team = select(" if number == "13" else "result = pers")])
 
 
 def test_another_cell_may_use_a_parameters_name():

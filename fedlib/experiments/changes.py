@@ -78,11 +78,17 @@ class Changes:
     def _reached(self, part: Part, name: str, value: Any) -> list[Key]:
         if name == "K" and part.teams and part.teams[1] != value:
             return []
-        return [key for key in self._keys(name) if part.takes(key)]
+        keys = (leaf for key in self._keys(name) for leaf in leaves(value, key=key))
+        return [key for key in keys if part.takes(key)]
 
     def reaches(self, name: str, value: Any) -> bool:
-        """Whether a parameter sets something that a part of the notebook reads."""
-        return any(self._reached(part, name, value) for part in self.parts)
+        """Whether a parameter sets something that a part of the notebook reads.
+
+        Of a dict, every entry must.
+        """
+        reached = [key for part in self.parts for key in self._reached(part, name, value)]
+        entries = leaves(value, key=(name,)) if isinstance(value, dict) else [()]
+        return all(any(key[len(key) - len(e) :] == e for key in reached) for e in entries)
 
     def missed(self, name: str, value: Any) -> str:
         """The parts that a parameter does not reach, each with the reason if there is one."""
@@ -122,10 +128,11 @@ class Changes:
         old, new = (_shown(_in_force(profile, key)) for profile in (self.before, self.after))
         lines = [f"{_named(key)}: {old} → {new}"]
         values, dataset = leaves(self._old, rows=True), self.after.dataset
+        earlier = parts_of(self.before, self.sections)
         replaced = [
             f"{_named(other)} = {_shown(values[other])}"
             for other in hidden_by(key, self._old, dataset)
-            if values[other] != () and any(part.takes(other) for part in self.parts)
+            if values[other] not in ((), {}) and any(part.takes(other) for part in earlier)
         ]
         if len(replaced) > _LISTED:
             replaced[_LISTED:] = [f"and {len(replaced) - _LISTED} more"]
@@ -166,4 +173,4 @@ def _shown(value: Any) -> str:
     if isinstance(value, dict):
         stated = (f"{name}: {_shown(item)}" for name, item in value.items() if item is not None)
         return f"{{{', '.join(stated)}}}"
-    return "the default" if value is None else str(getattr(value, "__name__", value))
+    return "none" if value is None else str(getattr(value, "__name__", value))

@@ -82,6 +82,8 @@ def _markets(profile: Profile, name: str, shared: str = "draws", **ignores: str)
     for key, setup in _rows(profile, name):
         reads = [key, *_keys("oneshot.training", _TRAINING), *_keys("oneshot", shared)]
         reads += _keys("oneshot", "seed_count")
+        if not getattr(profile.oneshot, name):  # leaving it out is a setting too
+            reads += _keys("oneshot", name)
         if name != "shared_start":
             reads += _keys("oneshot.training", "checkpoints")
         if name == "filtering":
@@ -139,13 +141,19 @@ def _protocols(profile: Profile) -> list[Part]:
     return [Part([("protocols",), *_keys("personal", "model batch_size")])]
 
 
-def _federation(profile: Profile, scale: str, methods: Iterable[Any]) -> Part:
+def _federation(profile: Profile, scale: str, methods: list[Any]) -> Part:
     """These methods at one scale, with the profile's model and settings."""
-    setup: FederationSetup = getattr(profile.personal, scale)
+    section = profile.personal
+    setup: FederationSetup = getattr(section, scale)
+    datasets = section.dataset or [profile.dataset]
     reads = _keys(("personal", scale), f"{_SCHEDULE} seed_count")
-    reads += _keys("personal", "dataset model batch_size lr rates origin")
+    reads += _keys("personal", "dataset model batch_size origin")
+    if not all(section.has_own_rate(setup, method) for method in methods):
+        reads += [("personal", "rates", dataset) for dataset in datasets]
+        if not section.rates.keys() >= set(datasets):
+            reads += _keys("personal", "lr")
     if setup.samples is None:
-        reads += _keys("personal", "client_images")
+        reads += [("personal", "client_images", dataset) for dataset in datasets]
     for method in methods:
         reads += [("personal", "fixed", method), ("personal", scale, "tuned", method)]
     return Part(reads)
@@ -188,6 +196,9 @@ def _calibration(profile: Profile) -> list[Part]:
 
 def _heatmap(profile: Profile) -> list[Part]:
     part = _federation(profile, "heatmap", ["pfedla", "pfedla-auto"])
+    if profile.personal.heatmap_rate:
+        autos = [("personal", "fixed", "pfedla-auto", "hyper_lr")]
+        part = part.also(autos, hyper_lr="heatmap_rate takes its place")
     return [part.also([("personal", "heatmap_rate"), ("personal", "heatmap", "evaluations")])]
 
 
@@ -197,6 +208,13 @@ def _tuning(profile: Profile) -> list[Part]:
     reads = _keys(("personal", scale), f"{_SCHEDULE} evaluations")
     reads += [*_keys("personal", "dataset batch_size"), ("personal", "tuning", "seeds")]
     return [Part(reads, {"lr": "every method's is tuned there"})]
+
+
+def _plug_in_markets(profile: Profile) -> list[Part]:
+    """Notebook 16 fills `main`'s markets with its own networks, at its own values of α."""
+    reads = _keys("oneshot.main", "dataset m K") + _keys("oneshot", "draws")
+    reads += _keys("oneshot.training", f"{_TRAINING} checkpoints".replace(" alpha", ""))
+    return [Part(reads, teams=profile.oneshot.sizes(profile.oneshot.main))]
 
 
 def _whole(profile: Profile, section: str) -> list[Part]:
@@ -216,6 +234,7 @@ _SECTIONS: dict[str, Callable[[Profile], list[Part]]] = {
     "oneshot.sweeps": partial(_markets, name="sweeps", m=_OWN_M, K="its K is half of each m"),
     "oneshot.enumeration": partial(_markets, name="enumeration", m=_OWN_M, K="it has its own"),
     "partitions": _partitions,
+    "plug-ins.main": _plug_in_markets,
     "oneshot.coverage": _coverage,
     "coverage.field": _field,
     "dense": _dense,

@@ -42,6 +42,7 @@ PLACES: dict[str, dict[str, tuple[str, ...]]] = {
 }
 _BORROWED = {
     "partitions": ["oneshot"],
+    "plug-ins.main": ["oneshot"],
     "privacy": ["oneshot", "privacy"],
     "protocols": ["personal", "protocols"],
 }

@@ -28,11 +28,7 @@ from fedlib.runs.watch import CellWatch
 
 
 class Run:
-    """One run of a notebook. Nothing reaches `out` until `finish`.
-
-    Attributes:
-        out: The results folder.
-    """
+    """One run of a notebook. Nothing reaches `out` until `finish`."""
 
     def __init__(
         self,
@@ -44,7 +40,7 @@ class Run:
         committed: Path | None,
         watch: CellWatch,
     ) -> None:
-        self._profile, self._parameters, self.out, self._watch = profile, parameters, out, watch
+        self._profile, self._parameters, self._out, self._watch = profile, parameters, out, watch
         self._notebook, self._subjects, self._began = notebook, subjects, time.monotonic()
         self._files: dict[str, bytes] = {}
         self._outputs: dict[str, dict[str, str]] = {}
@@ -58,18 +54,20 @@ class Run:
     @property
     def profile(self) -> Profile:
         """The settings, with the parameters applied."""
-        self._watch.check_parameters()
+        self._watch.check()
         return self._profile
-
-    @profile.setter
-    def profile(self, profile: Profile) -> None:
-        self._profile = profile
 
     @property
     def parameters(self) -> dict[str, Any]:
         """The parameters as values: `false` is False and `1e-3` a number."""
-        self._watch.check_parameters()
+        self._watch.check()
         return self._parameters
+
+    @property
+    def out(self) -> Path:
+        """The results folder."""
+        self._watch.check()
+        return self._out
 
     def __repr__(self) -> str:
         return f"<{self._notebook} under the {self._profile.name} profile>"
@@ -99,8 +97,7 @@ class Run:
         if dry_run := listing.current.get():
             dry_run.jobs += flat
             raise listing.Listed
-        self._watch.check_parameters()
-        self._watch.check_jobs(flat)
+        self._watch.check()
         entries = cache_entries(flat)
         self._trained += len(train_missing(entries, self._notebook))
         self.note_training(flat, [entry.trained_with() for entry in entries])
@@ -175,7 +172,7 @@ class Run:
         return {id: found[id] for id in ids if id in found}
 
     def _keep(self, id: str, kind: str, caption: str, files: dict[str, bytes]) -> None:
-        self._watch.check_parameters()
+        self._watch.check()
         if safe_name(id) != id:
             raise InputError(f"{id!r} cannot name a file. Use letters, digits and underscores.")
         self._files |= files

@@ -107,7 +107,7 @@ def _refuse_idle(
         if name in declared and read & {name, cells.EVERY_NAME}:
             continue
         if name in settings or "." in name:
-            missed = changes.missed(name, values[name]) or "anything that this notebook runs"
+            missed = changes.missed(name, values[name]) or "this notebook's runs"
             message = f"{name} = {values[name]!r} would change nothing: it does not reach {missed}."
             raise NoEffect(f"{message} Leave it out.", name)
         known = [other for other in dict.fromkeys([*declared, *settings]) if other != name]

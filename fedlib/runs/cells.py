@@ -1,14 +1,16 @@
-"""What a notebook's code says of its parameters: which names it sets, and which it reads."""
+"""What a notebook's code says: which names a cell sets, and which it reads."""
 
 import ast
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
 
 INJECTED = "# Parameters\n"  # how the cell that papermill adds begins
 COMMON = ("profile", "dataset", "seeds", "out")  # every parameters cell sets these
 EVERY_NAME = "*"  # is read by code that takes `run.parameters` as a whole
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_SCOPES = (ast.FunctionDef, ast.ClassDef, ast.Lambda, *_COMPREHENSIONS)
+_DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Lambda)
 
 
 def names_bound(cell: str) -> list[str]:
@@ -37,49 +39,81 @@ def parameter_names(history: Sequence[str]) -> tuple[list[str], list[str]]:
     return declared, injected
 
 
+@dataclass
+class Uses:
+    """The names in one cell.
+
+    Attributes:
+        reads: The variables that it reads before it sets them.
+        reads_later: Those that its functions and classes read.
+        parameters: Those that it looks up in `run.parameters`.
+    """
+
+    sets: set[str] = field(default_factory=set)
+    reads: set[str] = field(default_factory=set)
+    reads_later: set[str] = field(default_factory=set)
+    parameters: set[str] = field(default_factory=set)
+
+
+@lru_cache(maxsize=1024)
+def uses(cell: str) -> Uses:
+    """What a cell sets and reads. One that Python cannot parse does neither."""
+    from IPython.core.inputtransformer2 import TransformerManager
+
+    found = Uses()
+    with suppress(SyntaxError):
+        tree = ast.parse(TransformerManager().transform_cell(cell))
+        _visit(tree, found.sets, found.reads, found)
+    return found
+
+
 def names_read(cells: Iterable[str]) -> set[str]:
     """The parameters that this code could read, as variables or from `run.parameters`.
 
     A variable that is set again before it is read, as a loop's is, does not count.
     """
-    from IPython.core.inputtransformer2 import TransformerManager
-
     read: set[str] = set()
     set_again: set[str] = set()
     for cell in cells:
-        with suppress(SyntaxError):
-            _visit(ast.parse(TransformerManager().transform_cell(cell)), read, set_again)
-        if cell.startswith(INJECTED) or is_parameters_cell(cell):
-            set_again.clear()
+        found = uses(cell)
+        read |= found.parameters | (found.reads | found.reads_later) - set_again
+        is_new_start = cell.startswith(INJECTED) or is_parameters_cell(cell)
+        set_again = set() if is_new_start else set_again | found.sets
     return read
 
 
-def _visit(node: ast.AST, read: set[str], bound: set[str]) -> None:
-    """Go through the code in the order in which it runs."""
+def _visit(node: ast.AST, bound: set[str], read: set[str], found: Uses) -> None:
+    """Go through the code in the order in which it runs, and add to the sets of its scope."""
     children: Iterable[ast.AST] = ast.iter_child_nodes(node)
-    if isinstance(node, _SCOPES):
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        bound.add(node.name)
+    if isinstance(node, _DEFINITIONS + _COMPREHENSIONS):
         inside = list(ast.walk(node))
         bound = bound | {n.arg for n in inside if isinstance(n, ast.arg)}
         bound |= {n.id for n in inside if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
+        read = found.reads_later if isinstance(node, _DEFINITIONS) else read
     match node:
         case ast.Name(name, ast.Store()):
             bound.add(name)
         case ast.Name(name) | ast.AugAssign(ast.Name(name)) if name not in bound:
             read.add(name)
-        case ast.Subscript(ast.Attribute(_, "parameters"), ast.Constant(str(name))) | ast.Call(
-            ast.Attribute(ast.Attribute(_, "parameters"), "get"), [ast.Constant(str(name)), *_]
+        case ast.Subscript(ast.Attribute(owner, "parameters"), ast.Constant(str(name))) | ast.Call(
+            ast.Attribute(ast.Attribute(owner, "parameters"), "get"),
+            [ast.Constant(str(name)), *_],
         ):
-            read.add(name)
-            return
+            found.parameters.add(name)
+            children = [owner]
         case ast.Attribute(ast.Name("run"), "parameters"):
-            read.add(EVERY_NAME)
+            found.parameters.add(EVERY_NAME)
         case ast.Attribute(_, "only_parts"):
-            read.add("parts")
+            found.parameters.add("parts")
         case ast.Call(ast.Name("start")):  # handing a value over is no use of it
-            return
+            children = []
         case ast.Assign(targets, value):
             children = [value, *targets]
+        case ast.NamedExpr(target, value):
+            children = [value, target]
         case ast.For(target, items, body, orelse):
             children = [items, target, *body, *orelse]
     for child in children:
-        _visit(child, read, bound)
+        _visit(child, bound, read, found)

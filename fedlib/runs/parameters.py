@@ -86,8 +86,11 @@ def as_list(value: Any) -> list[Any]:
     """One value, a list of them, or text that parts them by commas."""
     if isinstance(value, list | tuple):
         return list(value)
-    if not isinstance(value, str) or os.path.exists(value.rpartition(":")[0]):  # noqa: PTH110
-        return [value]  # a plug-in's path may hold a comma
+    if not isinstance(value, str):
+        return [value]
+    path, _, name = value.rpartition(":")
+    if name.isidentifier() and os.path.exists(path):  # noqa: PTH110
+        return [value]  # one plug-in, whose path may hold a comma
     return [_parsed(word.strip()) for word in value.split(",") if word.strip()]
 
 

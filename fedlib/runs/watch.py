@@ -5,15 +5,15 @@ from typing import Any
 
 from fedlib.errors import InputError
 from fedlib.runs import cells
-from fedlib.runs.job import Job
 
-_AGAIN = "and then each cell below it."
+_AGAIN = "again, and then each cell below it."
 
 
 class CellWatch:
     """A notebook's variables and history, and the parameters with which its run was started.
 
     Args:
+        history: The kernel's own list, which grows. Its last cell is the one that is running.
         unread: The parameters that no code was seen to read, each with its error.
     """
 
@@ -26,22 +26,46 @@ class CellWatch:
     ) -> None:
         self._variables, self._history, self._unread = variables, history, unread
         self._values, self._checked = self._now(names), len(history)
-        self._jobs: list[Job[Any]] = []
-        self._outdated: list[Job[Any]] = []
+        self._followed = max(0, len(history) - 1)
+        self._derived = {"run"}  # the variables that were worked out from this run's values
+        self._outdated: set[str] = set()  # and from other values, for an earlier run
         if earlier := getattr(variables.get("run"), "_watch", None):
-            changed = earlier._values != self._values
-            self._outdated = earlier._outdated + earlier._jobs if changed else earlier._outdated
-            self._jobs = [] if changed else earlier._jobs
+            earlier._follow()
+            self._outdated |= earlier._outdated
+            if earlier._values == self._values:
+                self._derived |= earlier._derived
+            else:
+                self._outdated |= earlier._derived
+            self._outdated.discard("run")
 
     def _now(self, names: Iterable[str]) -> dict[str, str]:
         values = {name: self._variables.get(name) for name in names}
         return {name: repr(value) for name, value in values.items() if value is not None}
 
-    def check_parameters(self) -> None:
-        """Refuse to go on if the parameters cell has been run again with other values.
+    def _follow(self) -> None:
+        """Note what the cells that have ended since the last call have set, and from what."""
+        for cell in self._history[self._followed : -1]:
+            uses = cells.uses(cell)
+            self._outdated -= uses.sets - uses.reads
+            if uses.reads & self._outdated:
+                self._outdated |= uses.sets
+            if (uses.reads | uses.reads_later | uses.sets) & self._derived:
+                self._derived |= uses.sets
+        self._followed = max(self._followed, len(self._history) - 1)
 
-        Any other cell may use a parameter's name as it likes, if a history tells them apart.
-        """
+    def check(self) -> None:
+        """Refuse to go on with old parameters, or with a variable that was made from old ones."""
+        self._check_parameters()
+        if self._outdated and self._history:
+            self._follow()
+            if old := sorted(cells.uses(self._history[-1]).reads & self._outdated):
+                raise InputError(
+                    f"`{old[0]}` is from before the parameters changed. Run the cell that sets it "
+                    f"{_AGAIN}"
+                )
+
+    def _check_parameters(self) -> None:
+        """Any other cell may use a parameter's name as it likes, if a history tells them apart."""
         since = self._history[self._checked :]
         if not self._history or any(map(cells.is_parameters_cell, since)):
             declared, injected = cells.parameter_names(self._history)
@@ -50,18 +74,9 @@ class CellWatch:
                 if now.get(name) != self._values.get(name):
                     raise InputError(
                         f"{name} is now {now.get(name)}, but this run was started with "
-                        f"{self._values.get(name)}. Run the cell that calls `start` again, {_AGAIN}"
+                        f"{self._values.get(name)}. Run the cell that calls `start` {_AGAIN}"
                     )
         self._checked = len(self._history)
-
-    def check_jobs(self, jobs: Sequence[Job[Any]]) -> None:
-        """Refuse the very jobs that were listed for an earlier run with other parameters."""
-        if {*map(id, jobs)} & {*map(id, self._outdated)}:
-            raise InputError(
-                "These jobs were listed before the parameters changed. Run the cell that lists "
-                f"`jobs` again, {_AGAIN}"
-            )
-        self._jobs += jobs
 
     def check_all_read(self) -> None:
         """Refuse a parameter that none of the cells which have run has read."""

@@ -136,14 +136,17 @@ class PersonalSection(Section):
         """The end of `origin`, which names the settings that the user gave. It may be empty."""
         return "".join(self.origin.partition(BY_HAND)[1:])
 
+    def has_own_rate(self, setup: FederationSetup, name: Any) -> bool:
+        """Whether `lr` and `rates` are hidden for this method at this scale."""
+        return "lr" in self.fixed.get(name, {}) | setup.tuned.get(name, {})
+
     def every_method_has_a_rate(self) -> bool:
         """Whether methods are compared, and `lr` is hidden for all of them."""
+        setups = filter(None, (self.few, self.many))
         own = [
-            self.fixed.get(name, {}) | setup.tuned.get(name, {})
-            for setup in filter(None, (self.few, self.many))
-            for name in self.methods_at(setup)
+            self.has_own_rate(setup, name) for setup in setups for name in self.methods_at(setup)
         ]
-        return bool(own) and all("lr" in settings for settings in own)
+        return bool(own) and all(own)
 
     def partitions_at(self, setup: FederationSetup) -> tuple[str, ...]:
         """The partitions that they are compared on."""
