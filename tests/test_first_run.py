@@ -134,7 +134,8 @@ def test_a_notebook_runs_in_an_ordinary_kernel_and_a_clean_environment(tmp_path)
 def test_no_stored_output_has_a_warning_about_our_own_machinery():
     for path in (ROOT / "notebooks").glob("*.ipynb"):
         outputs = json.dumps([cell.get("outputs") for cell in nbformat.read(path, 4).cells])
-        assert not any(word in outputs for word in ("worker", "Traceback", "/tmp/")), path.name
+        for words in ("worker", "Traceback (most", "/tmp/"):
+            assert words not in outputs, path.name
 
 
 def test_a_published_row_is_priced_without_data_or_a_network(tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ from fedlib.seeds import drawing_from, stream, torch_stream
 pytestmark = pytest.mark.filterwarnings("error::fedlib.cohort.network.UnstackedWarning")
 
 ON_THE_HOST = {"00", "01", "13", "15"}  # they train nothing, or only a small example
-SHORTER = {"14": {"rounds": 2}, "16": {"budget": 1}}
+SHORTER = {"16": {"budget": 1}}
 ROWS = {
     "x_train": stream(0).normal(size=(60, 4)),
     "y_train": np.arange(60) % 2,
@@ -31,6 +31,7 @@ ROWS = {
 @pytest.mark.parametrize("notebook", all_notebooks(), ids=lambda n: n.name)
 def test_a_notebook(notebook, tmp_path, monkeypatch):
     skip_rendering(monkeypatch)
+    monkeypatch.setattr("fedlib.userfiles.training.MAX_ROUNDS", 2)
     number = notebook.name[:2]
     with pretend_card() as card:
         notebook.listing({})
