@@ -15,6 +15,7 @@ from fedlib.errors import InputError, unknown
 
 # A file's module is named after its path, so that a worker can import it by that name alone.
 PREFIX = "fedlib_plugin_"
+INSTALLERS_FOLDERS = {"site-packages", "dist-packages"}
 _LOADED: dict[str, bytes] = {}  # each such module's source
 
 
@@ -66,18 +67,22 @@ def by_label(things: Iterable[Any]) -> dict[str, Any]:
 
 def _from_file(place: str) -> ModuleType:
     path = Path(place).expanduser().resolve()
-    loaded = [name for name in sys.modules.copy() if name.startswith(PREFIX)]
-    loaded = [name for name in loaded if _path_of(name).is_relative_to(path.parent)]
-    if any(map(_is_edited, loaded)):
-        for name in loaded:
-            del sys.modules[name]
-            _LOADED.pop(name, None)
+    if any(_is_edited(name) for name in _LOADED.copy() if _lies_in(name, path.parent)):
+        for name in sys.modules.copy():
+            if _lies_in(name, path.parent):
+                del sys.modules[name]
+                _LOADED.pop(name, None)
     return import_module(PREFIX + bytes(path).hex())
 
 
+def _lies_in(module: str, folder: Path) -> bool:
+    return module.startswith(PREFIX) and _path_of(module).is_relative_to(folder)
+
+
 def _is_edited(module: str) -> bool:
+    """Whether its file differs from what was imported. A failed import is tried anew anyway."""
     file = file_of(module)
-    return module in _LOADED and not (file.is_file() and file.read_bytes() == _LOADED[module])
+    return module in sys.modules and not (file.is_file() and file.read_bytes() == _LOADED[module])
 
 
 def own_name(name: str, importer: str) -> str:
@@ -99,10 +104,9 @@ def _own_folders(home: Path) -> Iterator[Path]:
     """A plug-in's folder, and those within it that are on `sys.path` but hold no libraries."""
     yield home
     for folder in (Path(entry).resolve() for entry in sys.path):
-        is_ours = home in folder.parents and not {"site-packages", "dist-packages"} & {
-            *folder.parts
-        }
-        if is_ours and not any(folder.glob("*.dist-info")):
+        if home not in folder.parents or INSTALLERS_FOLDERS & set(folder.parts):
+            continue
+        if not any(folder.glob("*.dist-info")):
             yield folder
 
 

@@ -11,6 +11,7 @@ version() { "$1" -c 'import platform; print(platform.python_version())' 2>/dev/n
 new_enough() { "$1" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; }
 has() { "$1" -c "import $2" 2>/dev/null; }
 
+# Here and below, `set --` fills "$@", which is the only list that a plain shell has.
 make_environment() {
     without_venv=
     if [ -n "${PYTHON:-}" ]; then

@@ -17,7 +17,7 @@ _REMEDY = (
     "Free a card, update the NVIDIA driver, or install a PyTorch built for this card and driver. "
     "To train on the CPU, set CUDA_VISIBLE_DEVICES to nothing."
 )
-ROOM = "Free the card, or lower FEDLIB_WORKERS or the batch size."
+MEMORY_REMEDY = "Free the card, or lower FEDLIB_WORKERS or the batch size."
 _shares: dict[torch.device, int] = {}
 
 
@@ -75,7 +75,7 @@ def explaining_a_full_card() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
-        raise InputError(f"The GPU ran out of memory. {ROOM}") from None
+        raise InputError(f"The GPU ran out of memory. {MEMORY_REMEDY}") from None
 
 
 def installed_cards() -> list[str]:

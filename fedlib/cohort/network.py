@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedlib.cohort.batches import Batch
-from fedlib.cohort.devices import ROOM, memory, share_of
+from fedlib.cohort.devices import MEMORY_REMEDY, memory, share_of
 from fedlib.cohort.layers import Pass
 from fedlib.cohort.layout import Layout
 from fedlib.cohort.losses import LocalBatch, Loss, Outputs, cross_entropy
@@ -215,9 +215,11 @@ def cohort_size(net: Network, batch_size: int) -> int:
         if each > room:
             raise InputError(
                 f"One client takes about {each / 2**20:,.0f} MiB at a batch size of {batch_size}, "
-                f"and this process's share of the GPU's free memory is {room / 2**20:,.0f}. {ROOM}"
+                f"and this process's share of the GPU's free memory is {room / 2**20:,.0f}. "
+                f"{MEMORY_REMEDY}"
             )
-        # Rounded up to eighths of the card, or each small change of load would change the rounding.
+        # Another cohort size gives slightly other results. So that small changes of load do not,
+        # the share is rounded up to eighths of the card, but by no more than a quarter of itself.
         eighth = memory(net.device) // 8
         room = min(math.ceil(room / eighth) * eighth, room * 5 // 4)
         return max(1, min(1024, room // 2 // each))

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from fedlib.errors import InputError, unknown
+from fedlib.errors import InputError
 from fedlib.experiments.parts import Part, parts_of
 from fedlib.experiments.profile import PLACES, Profile, hidden_by, keys_of, override, subjects_of
-from fedlib.runs.parameters import as_list
+from fedlib.runs.parameters import asked_parts
 from fedlib.runs.profile import Key, leaves, value_at
 
-_LISTED = 3  # more replaced values than this are counted
+_LISTED = 3  # so many replaced values are named, and the rest only counted
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,8 @@ class Changes:
 
     def only(self, parts: Any) -> "Changes":
         """The same, for a notebook that runs only these of its parts."""
-        asked = [word for name in as_list(parts) for word in str(name).split()]
+        asked = asked_parts(parts, self.sections)
         runnable = [name for name in self.sections if parts_of(self.after, self._chosen([name]))]
-        for name in asked:
-            if name not in self.sections:
-                raise unknown("part", name, self.sections)
         if not set(asked) & set(runnable):
             raise InputError(
                 f"parts is {parts!r}, which has nothing to run under these settings. "
@@ -76,7 +73,7 @@ class Changes:
         return keys_of(name, self._old, self._subjects)
 
     def _reached(self, part: Part, name: str, value: Any) -> list[Key]:
-        if name == "K" and part.teams and part.teams[1] != value:
+        if _keeps_its_own(part, name, value):
             return []
         keys = (leaf for key in self._keys(name) for leaf in leaves(value, key=key))
         return [key for key in keys if part.takes(key)]
@@ -86,9 +83,13 @@ class Changes:
 
         Of a dict, every entry must.
         """
-        reached = [key for part in self.parts for key in self._reached(part, name, value)]
-        entries = leaves(value, key=(name,)) if isinstance(value, dict) else [()]
-        return all(any(key[len(key) - len(e) :] == e for key in reached) for e in entries)
+        parts = [part for part in self.parts if not _keeps_its_own(part, name, value)]
+        for entry in leaves(value, key=(name,)):
+            inside = entry[1:]  # the way to it within the dict; () for a single value
+            keys = [(*key, *inside) for key in self._keys(name)]
+            if not any(part.takes(key) for part in parts for key in keys):
+                return False
+        return True
 
     def missed(self, name: str, value: Any) -> str:
         """The parts that a parameter does not reach, each with the reason if there is one."""
@@ -141,12 +142,17 @@ class Changes:
         return lines
 
 
+def _keeps_its_own(part: Part, name: str, value: Any) -> bool:
+    """A market with fewer clients than the K that was given keeps its own K."""
+    return name == "K" and part.K is not None and part.K != value
+
+
 def _why_not(part: Part, name: str) -> str:
     method, _, setting = name.rpartition(".")
     if setting in part.ignores:
         return part.ignores[setting]
-    if name == "K" and part.teams:
-        return "it has only {} clients, and keeps K = {}".format(*part.teams)
+    if name == "K" and part.K:
+        return f"it has only {part.m} clients, and keeps K = {part.K}"
     return f"{method} is not run there" if method else ""
 
 

@@ -14,6 +14,7 @@ from fedlib.experiments.markets.settings import SETUPS
 from fedlib.experiments.profile import PLACES, Profile
 from fedlib.runs.profile import Key
 
+# Names of settings, parted by spaces.
 _DEALING = "samples least alpha"
 _TRAINING = f"{_DEALING} epochs batch_size lr momentum weight_decay loss test_images"
 _SCHEDULE = "clients participation rounds epochs samples train"
@@ -26,21 +27,26 @@ class Part:
 
     Attributes:
         reads: The keys of the profile that decide them, each with all that lies under it.
-        ignores: Names that play no part here unless `reads` has their whole key, and the reasons.
+        ignores: The reason why each of these names has no effect here. A key with such a name
+            counts only if `reads` lists that very key.
+        m, K: For a market, its numbers of clients and of team members.
     """
 
     reads: list[Key]
     ignores: Mapping[str, str] = field(default_factory=dict)
     name: str = ""
-    teams: tuple[int, int] | None = None  # the m and K of a market
+    m: int | None = None
+    K: int | None = None
 
     def takes(self, key: Key) -> bool:
         """Whether a new value of this key changes these runs."""
         if key[-1] in self.ignores:
             return key in self.reads
+        # Either may lie under the other: a new oneshot.main changes oneshot.main.m.
         return any(key[: len(read)] == read[: len(key)] for read in self.reads)
 
     def also(self, reads: Iterable[Key] = (), /, **ignores: str) -> "Part":
+        """The same part, with more that it reads or ignores."""
         return replace(self, reads=[*self.reads, *reads], ignores={**self.ignores, **ignores})
 
 
@@ -59,11 +65,16 @@ def _keys(place: str | Key, names: str) -> list[Key]:
     return [(*holder, name) for name in names.split()]
 
 
+def _without(reads: list[Key], name: str) -> list[Key]:
+    return [key for key in reads if key[-1] != name]
+
+
 def _dealt(reads: list[Key], partitions: Iterable[str]) -> Part:
+    """A part whose data is dealt out by these partitions, which decide whether `alpha` matters."""
     if _DIRICHLET & set(partitions):
         return Part(reads)
-    reads = [key for key in reads if key[-1] != "alpha"]
-    return Part(reads, {"alpha": "only the partitions iid-dq and noniid-lds have one"})
+    why = "only the partitions iid-dq and noniid-lds have one"
+    return Part(_without(reads, "alpha"), {"alpha": why})
 
 
 def _rows(profile: Profile, name: str) -> list[tuple[Key, Any]]:
@@ -88,13 +99,14 @@ def _markets(profile: Profile, name: str, shared: str = "draws", **ignores: str)
             reads += _keys("oneshot.training", "checkpoints")
         if name == "filtering":
             reads += _keys("oneshot.training", "validation_images")
+        m, K = profile.oneshot.sizes(setup) if name in SETUPS else (None, None)
         if name in SETUPS:
-            teams, follows_main = profile.oneshot.sizes(setup), setup.m is None
+            follows_main = setup.m is None
         else:  # its clients share as much data as `main`'s have
-            teams, follows_main = None, profile.oneshot.training.samples is not None
+            follows_main = profile.oneshot.training.samples is not None
         if follows_main:
             reads += _keys("oneshot.main", "m")
-        parts.append(replace(_dealt(reads, setup.partitions).also(**ignores), teams=teams))
+        parts.append(replace(_dealt(reads, setup.partitions).also(**ignores), m=m, K=K))
     return parts
 
 
@@ -113,7 +125,7 @@ def _partitions(profile: Profile) -> list[Part]:
 def _coverage(profile: Profile) -> list[Part]:
     """Notebook 11 tries several team sizes on the `main` markets."""
     (part,) = _markets(profile, "main")
-    return [replace(part, teams=None).also(_keys("coverage", "K"))]
+    return [replace(part, m=None, K=None).also(_keys("coverage", "K"))]
 
 
 def _field(profile: Profile) -> list[Part]:
@@ -129,8 +141,9 @@ def _dense(profile: Profile) -> list[Part]:
 
 def _privacy(profile: Profile) -> list[Part]:
     section = profile.privacy
-    training = _TRAINING.replace(" epochs", "") if section.epochs else _TRAINING
-    reads: list[Key] = [("privacy",), *_keys("oneshot.training", training)]
+    reads: list[Key] = [("privacy",), *_keys("oneshot.training", _TRAINING)]
+    if section.epochs:  # its own take their place
+        reads = _without(reads, "epochs")
     reads += _keys("oneshot.main", "dataset model" if section.m else "dataset model m")
     return [_dealt(reads, [section.partition])]
 
@@ -213,8 +226,9 @@ def _tuning(profile: Profile) -> list[Part]:
 def _plug_in_markets(profile: Profile) -> list[Part]:
     """Notebook 16 fills `main`'s markets with its own networks, at its own values of α."""
     reads = _keys("oneshot.main", "dataset m K") + _keys("oneshot", "draws")
-    reads += _keys("oneshot.training", f"{_TRAINING} checkpoints".replace(" alpha", ""))
-    return [Part(reads, teams=profile.oneshot.sizes(profile.oneshot.main))]
+    reads += _keys("oneshot.training", f"{_TRAINING} checkpoints")
+    m, K = profile.oneshot.sizes(profile.oneshot.main)
+    return [Part(_without(reads, "alpha"), m=m, K=K)]
 
 
 def _whole(profile: Profile, section: str) -> list[Part]:

@@ -40,7 +40,8 @@ PLACES: dict[str, dict[str, tuple[str, ...]]] = {
     "personal": dict.fromkeys(FederationSetup.model_fields, _SCALES)
     | {"methods": ("", *_SCALES), "partitions": ("", "tuning", *_SCALES)},
 }
-_BORROWED = {
+# A subject is a top-level section. These names, unlike "oneshot.main", do not spell theirs out.
+_OTHER_SUBJECTS = {
     "partitions": ["oneshot"],
     "plug-ins.main": ["oneshot"],
     "privacy": ["oneshot", "privacy"],
@@ -73,7 +74,7 @@ def load_profile(name: str | Path | None = None, dataset: str | None = None) -> 
 
 def subjects_of(sections: Iterable[str]) -> list[str]:
     """The profile's top-level sections behind names such as "dense" and "oneshot.ensembles"."""
-    behind = (_BORROWED.get(name, [name.partition(".")[0]]) for name in sections)
+    behind = (_OTHER_SUBJECTS.get(name, [name.partition(".")[0]]) for name in sections)
     subjects = dict.fromkeys(subject for each in behind for subject in each)
     for subject in subjects:
         choose("section", subject, PLACES)
@@ -95,14 +96,17 @@ def override(profile: Profile, sections: Collection[str], values: Mapping[str, A
         for key in keys_of(name, settings, subjects):
             takes_a_list = isinstance(value_at(settings, key), tuple) and name != "seeds"
             changes |= leaves(as_list(value) if takes_a_list else value, key=key)
-    team_sizes = [changes.pop(key) for key in [*changes] if key[0] == "oneshot" and key[-1] == "K"]
+    team_size = None
+    for key in list(changes):
+        if key[0] == "oneshot" and key[-1] == "K":  # it must wait until each market's m is known
+            team_size = changes.pop(key)
     _change(settings, changes)
     given = ", ".join(f"{name} = {value!r}" for name, value in values.items())
     changed = Profile.checked(settings, f"Profile {profile.name} with {given}", "overriding")
 
     named = {word for section in sections for word in section.split(".")}
     used = [name for name in SETUPS if "oneshot" in sections or name in named]
-    oneshot = changed.oneshot.with_team_size(team_sizes[0] if team_sizes and used else None, used)
+    oneshot = changed.oneshot.with_team_size(team_size if used else None, used)
     if ("coverage", "K") in changes:
         check_team_size(max(changed.coverage.K), oneshot.sizes(oneshot.main)[0])
     # Only notebooks that name a setup study the markets; the others borrow a few settings.
@@ -135,7 +139,7 @@ def keys_of(name: str, settings: Mapping[str, Any], subjects: Collection[str]) -
 def hidden_by(key: Key, settings: Mapping[str, Any], dataset: str | None = None) -> list[Key]:
     """The narrower keys that would hide a new value of this one."""
     present = [other for other, value in leaves(settings, rows=True).items() if value is not None]
-    of_methods = [other for other in present if _is_a_methods(other)]
+    of_methods = [other for other in present if _is_method_setting(other)]
     own_rates = [other for other in of_methods if other[-1] == "lr"]
     match key:
         case ("seeds",):
@@ -155,7 +159,7 @@ def hidden_by(key: Key, settings: Mapping[str, Any], dataset: str | None = None)
     return []
 
 
-def _is_a_methods(key: Key) -> bool:
+def _is_method_setting(key: Key) -> bool:
     """Whether this is one method's setting, under `fixed` or a scale's `tuned`."""
     match key:
         case ("personal", "fixed", _, _) | ("personal", _, "tuned", _, _):
@@ -172,7 +176,8 @@ def _change(
         del value_at(settings, tuple(holder))[name]
     for key, value in changes.items():
         put(settings, key, value)
-    by_hand = dict.fromkeys(filter(None, (_in_words(key, value) for key, value in changes.items())))
+    phrases = [_in_words(key, value) for key, value in changes.items()]
+    by_hand = dict.fromkeys(phrase for phrase in phrases if phrase)  # each once, in order
     if by_hand and ("personal", "origin") not in changes:  # captions repeat the origin
         origin = settings["personal"].get("origin", NOT_TUNED)
         settings["personal"]["origin"] = f"{origin} {BY_HAND} {', '.join(by_hand)}."
@@ -185,4 +190,4 @@ def _in_words(key: Key, value: Any) -> str | None:
             return f"lr = {value} for every method"
         case ("personal", "rates", dataset):
             return f"lr = {value} on {dataset}"
-    return f"{short_name(str(key[-2]))}'s {key[-1]}" if _is_a_methods(key) else None
+    return f"{short_name(str(key[-2]))}'s {key[-1]}" if _is_method_setting(key) else None

@@ -14,7 +14,7 @@ import pandas as pd
 
 from fedlib import report
 from fedlib.data import load_dataset
-from fedlib.errors import InputError, unknown
+from fedlib.errors import InputError
 from fedlib.experiments.papers import GUIDE
 from fedlib.experiments.profile import Profile
 from fedlib.files import csv_text, safe_name
@@ -23,6 +23,7 @@ from fedlib.runs import kernel, listing, manifest, workers
 from fedlib.runs.compute import cache_entries, train_missing
 from fedlib.runs.folders import checkout, notebook_folder
 from fedlib.runs.job import Job, map_jobs
+from fedlib.runs.parameters import asked_parts
 from fedlib.runs.provenance import provenance, requirements
 from fedlib.runs.watch import CellWatch
 
@@ -74,11 +75,8 @@ class Run:
 
     def only_parts(self, jobs: Mapping[str, Any]) -> dict[str, Any]:
         """Empty those parts of `jobs` that the parameter `parts`, a name or a list, leaves out."""
-        asked = self.parameters.get("parts") or list(jobs)
-        asked = asked if isinstance(asked, list) else str(asked).replace(",", " ").split()
-        for name in asked:
-            if name not in jobs:
-                raise unknown("part", name, jobs)
+        value = self.parameters.get("parts")
+        asked = asked_parts(value, jobs) if value else jobs
         return {name: part if name in asked else {} for name, part in jobs.items()}
 
     def compute(self, jobs: Any, hold: bool = True) -> Any:

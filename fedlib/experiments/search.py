@@ -11,6 +11,7 @@ import numpy as np
 from fedlib.errors import InputError
 from fedlib.experiments.federations import FederationCase, History, PersonalJob
 from fedlib.personal import Method, summarise
+from fedlib.validation import Count, check
 
 BUDGET = 8
 _FIRST = 4  # trials spread over the range of a method's first setting
@@ -46,7 +47,7 @@ def tune_methods(
     Four trials span the first range of a method's search space. Each later one steps away from the
     best so far, and first past any edge that it lies on.
     """
-    _check_budget(budget)
+    check("The budget", budget, Count)
     spaces = {n: m.search_space(cases[0].clients, cases[0].rounds) for n, m in methods.items()}
 
     def attempt(candidates: list[tuple[str, Candidate]]) -> list[TuningTrial]:
@@ -84,7 +85,7 @@ def tuning_jobs(
 
     Trials after the first few depend on results, so others of the same cost stand for them.
     """
-    _check_budget(budget)
+    check("The budget", budget, Count)
     tried = []
     for method in methods.values():
         space = method.search_space(cases[0].clients, cases[0].rounds)
@@ -92,11 +93,6 @@ def tuning_jobs(
         later = [first[0] | {"lr": first[0]["lr"] / n} for n in range(2, budget - _FIRST + 2)]
         tried += [replace(method, **settings) for settings in first + later]  # type: ignore[arg-type]
     return [PersonalJob(case, method, part="val") for method in tried for case in cases]
-
-
-def _check_budget(budget: int) -> None:
-    if not isinstance(budget, int) or budget < 1:
-        raise InputError(f"The budget is {budget!r}. Give each method at least one whole trial.")
 
 
 def spread(method: Method, space: Space, trials: int = _FIRST) -> list[Candidate]:

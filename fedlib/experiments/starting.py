@@ -2,9 +2,10 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedlib import report
 from fedlib.errors import InputError, NoEffect, plain_warnings
@@ -18,6 +19,9 @@ from fedlib.runs.machine import keep_freed_memory
 from fedlib.runs.parameters import dotted, parse_value
 from fedlib.runs.profile import users_keys
 from fedlib.runs.watch import CellWatch
+
+if TYPE_CHECKING:
+    from fedlib.runs.notebook import Notebook
 
 
 def start(
@@ -38,10 +42,13 @@ def start(
     named_parts = isinstance(sections, Mapping)
     sections = dict(sections) if isinstance(sections, Mapping) else {s: s for s in sections}
     dry_run = listing.current.get()
-    history = dry_run.code if dry_run else (variables or {}).get("In") or kernel.history()
+    history = (variables or {}).get("In") or kernel.history()
+    if dry_run:
+        history = dry_run.code
     declared, injected = cells.parameter_names(history)
     if variables is not None:
-        declared = declared or _saved(notebook, or_fail=True)[0]
+        if not declared:  # nbval keeps no history of cells, so there the notebook's file is read
+            declared = list(_saved(notebook).parameters)
         parameters = {name: variables.get(name) for name in [*declared, *injected]} | parameters
     else:
         declared = list(parameters)
@@ -55,13 +62,15 @@ def start(
     chosen, out = given.pop("profile", None), given.pop("out", None)
     subjects = subjects_of(sections.values())
     values = {name: value for name, value in given.items() if value is not None}
-    if "personal" in subjects and "settings" in (values := dotted(values)):
+    if "personal" in subjects:
+        values = dotted(values)
+    if "personal" in subjects and "settings" in values:  # `dotted` could not take it apart
         raise InputError(f"settings is {given['settings']!r}. Write {{method: {{name: value}}}}.")
     profile = load_profile(chosen, values.get("dataset"))
     changes = Changes.of(profile, sections, values)
     if named_parts and "parts" in declared and "parts" in values:
         changes = changes.only(values["parts"])
-    unread = _refuse_idle(notebook, values, changes, declared, injected, history)
+    unread = _refuse_idle(notebook, values, changes, declared, history)
 
     folder = (Path(out).expanduser() if out else default_out(profile.name, given)).resolve()
     # An executed copy names its folder in `out`, and may be opened and run by hand.
@@ -88,7 +97,6 @@ def _refuse_idle(
     values: Mapping[str, Any],
     changes: Changes,
     declared: Sequence[str],
-    injected: Sequence[str],
     history: Sequence[str],
 ) -> dict[str, NoEffect]:
     """Refuse a value that reaches no setting of the notebook, and that its code does not read.
@@ -99,9 +107,13 @@ def _refuse_idle(
     idle = [n for n, v in values.items() if n not in cells.COMMON and not changes.reaches(n, v)]
     if not idle:
         return {}
-    saved_names, saved_code = ([], []) if listing.current.get() else _saved(notebook)
-    sees_all = bool(listing.current.get()) or set(declared) <= set(saved_names)
-    read = cells.names_read(history) | cells.names_read(saved_code)
+    read = cells.names_read(history)
+    sees_every_cell = listing.current.get() is not None  # a listing's history is the whole notebook
+    if not sees_every_cell:
+        with suppress(InputError):  # no file may have that name
+            saved = _saved(notebook)
+            read |= cells.names_read(saved.code)
+            sees_every_cell = set(declared) <= set(saved.parameters)
     settings, unread = changes.settings(), {}
     for name in idle:
         if name in declared and read & {name, cells.EVERY_NAME}:
@@ -113,22 +125,16 @@ def _refuse_idle(
         known = [other for other in dict.fromkeys([*declared, *settings]) if other != name]
         unread[name] = NoEffect.unknown(name, known)
         passed_in = name not in declared and not kernel.is_interactive()
-        if sees_all or passed_in or get_close_matches(name, known, cutoff=0.8):
+        if sees_every_cell or passed_in or get_close_matches(name, known, cutoff=0.8):
             raise unread[name]
     return unread
 
 
-def _saved(notebook: str, or_fail: bool = False) -> tuple[list[str], list[str]]:
-    """The parameters and the code of the notebook's file, if one has that name."""
+def _saved(notebook: str) -> "Notebook":
+    """The notebook's file. Most runs need none, and so are spared Jupyter's slow imports."""
     from fedlib.runs.notebook import find
 
-    try:
-        found = find(notebook)
-    except InputError:
-        if or_fail:
-            raise
-        return [], []
-    return list(found.parameters), list(found.code)
+    return find(notebook)
 
 
 def _account(notebook: str, chosen: str | None, changes: Changes, values: Mapping[str, Any]) -> str:

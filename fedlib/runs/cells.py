@@ -76,9 +76,12 @@ def names_read(cells: Iterable[str]) -> set[str]:
     set_again: set[str] = set()
     for cell in cells:
         found = uses(cell)
-        read |= found.parameters | (found.reads | found.reads_later) - set_again
-        is_new_start = cell.startswith(INJECTED) or is_parameters_cell(cell)
-        set_again = set() if is_new_start else set_again | found.sets
+        read |= found.parameters
+        read |= (found.reads | found.reads_later) - set_again
+        if cell.startswith(INJECTED) or is_parameters_cell(cell):
+            set_again = set()
+        else:
+            set_again |= found.sets
     return read
 
 
@@ -97,6 +100,7 @@ def _visit(node: ast.AST, bound: set[str], read: set[str], found: Uses) -> None:
             bound.add(name)
         case ast.Name(name) | ast.AugAssign(ast.Name(name)) if name not in bound:
             read.add(name)
+        # run.parameters["name"], or run.parameters.get("name")
         case ast.Subscript(ast.Attribute(owner, "parameters"), ast.Constant(str(name))) | ast.Call(
             ast.Attribute(ast.Attribute(owner, "parameters"), "get"),
             [ast.Constant(str(name)), *_],

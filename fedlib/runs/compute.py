@@ -108,14 +108,15 @@ def is_long(sizes: Iterable[float]) -> bool:
 def job_flops(job: Job[Any]) -> float:
     """A job's size in forward FLOPs, to compare it with others."""
     cost = job.cost()
-    return max(1.0, cost.samples * _flops(cost.model, cost.dataset))
+    overhead = 500_000  # what a sample costs besides arithmetic, which decides for small models
+    return max(1.0, cost.samples * (overhead + forward_flops(cost.model, cost.dataset)))
 
 
 @cache
-def _flops(model: str, dataset: str) -> int:
+def forward_flops(model: str, dataset: str) -> int:
+    """The FLOPs of one forward pass on one sample of the dataset."""
     data = outline(dataset)
-    overhead = 500_000  # what a sample costs besides arithmetic, which decides for small models
-    return overhead + flops(build(model, data.shape, data.classes, stream(0)), data.shape)
+    return flops(build(model, data.shape, data.classes, stream(0)), data.shape)
 
 
 def _fill(

@@ -16,10 +16,10 @@ from fedlib.data import DataUnavailable, outline
 from fedlib.data.sources.fetch import offline
 from fedlib.errors import InputError, RunFailed
 from fedlib.files import csv_text
-from fedlib.models import build, flops
+from fedlib.models import build
 from fedlib.plugins import short_name
 from fedlib.runs import machine
-from fedlib.runs.compute import cache_entries
+from fedlib.runs.compute import cache_entries, forward_flops
 from fedlib.runs.job import Cost, Job, map_jobs
 from fedlib.runs.tasks import Task
 from fedlib.seeds import stream, torch_stream
@@ -54,6 +54,7 @@ def dry_run(tasks: Sequence[Task]) -> tuple[str, str]:
 
 def _by_row(jobs: pd.DataFrame) -> str:
     """A row of a paper's table is one dataset, network, number of clients and method."""
+    # Paths and settings are left out: "FedAvg (lr=0.1 momentum=0)" becomes "FedAvg".
     named = jobs.fillna("").assign(
         model=jobs["model"].map(short_name),
         method=jobs["method"].fillna("").str.replace(r" \(lr=.*", "", regex=True),
@@ -98,16 +99,17 @@ def _named(task: Task) -> Iterator[tuple[str, Job[Any]]]:
 
 
 def _row(job: Job[Any]) -> dict[str, Any]:
-    cost, (name, cached) = job.cost(), _in_cache(job)
+    cost = job.cost()
+    name, cached = _in_cache(job)
     models = [cost.model, *cost.mixed_with]
-    each = fmean(_flops(model, cost.dataset) for model in models)
+    forward = fmean(forward_flops(model, cost.dataset) for model in models)
     seconds = 0 if cached else fmean(cost.samples / speed(m, cost.dataset) for m in models)
     return job.describe() | {
         "job": name,
         "dataset": outline(cost.dataset).name,
         "model": " + ".join(models),
         "samples": round(cost.samples),
-        "flops": _PASSES * each * cost.samples,
+        "flops": _PASSES * forward * cost.samples,
         "cached": cached,
         "seconds": round(seconds, 1),
         "timed_on": "" if cached else _device(),
@@ -148,16 +150,6 @@ def _cohort(net: Network, batch: int) -> int:
         return cohort_size(net, batch)
     except InputError:
         return 1
-
-
-def _flops(model: str, dataset: str) -> int:
-    data = outline(dataset)
-    return _counted(model, data.shape, data.classes)
-
-
-@cache
-def _counted(model: str, shape: tuple[int, ...], classes: int) -> int:
-    return flops(build(model, shape, classes, stream(0)), shape)
 
 
 def _network(model: str, dataset: str) -> Network:

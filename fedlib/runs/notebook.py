@@ -24,7 +24,7 @@ from fedlib.runs.cells import INJECTED, names_bound
 from fedlib.runs.folders import notebook_folder
 from fedlib.runs.kernel import WHOLE_RUN
 from fedlib.runs.listing import Listing, run_cells
-from fedlib.runs.parameters import nest
+from fedlib.runs.parameters import nest, nested_name
 
 
 class ThisPython(AsyncKernelManager):
@@ -109,7 +109,7 @@ class Notebook:
 
     def _refuse_undeclared(self, names: Iterable[str]) -> None:
         for name in names:
-            if ("settings" if "." in name else name) not in self.parameters:
+            if nested_name(name) not in self.parameters:
                 raise NoEffect.unknown(name, self.parameters)
 
     def typed(self) -> dict[str, Any]:

@@ -2,14 +2,14 @@
 
 import os
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from fedlib.errors import InputError
+from fedlib.errors import InputError, unknown
 
 # These name a file or a column, so they stay as typed, however they look.
 TEXT = {"profile", "dataset", "out", "resume", "file", "market", "save_to"}
@@ -78,8 +78,9 @@ def parse_value(name: str, value: Any) -> Any:
                 value = yaml.load(value, yaml.BaseLoader)  # which reads every item as text
         return list(map(str, value)) if isinstance(value, list | tuple) else str(value)
     value = _parsed(value)
-    several = as_list(value) if name in LISTS else []
-    return several if len(several) > 1 else value
+    if name in LISTS and len(as_list(value)) > 1:
+        return as_list(value)
+    return value
 
 
 def as_list(value: Any) -> list[Any]:
@@ -92,6 +93,15 @@ def as_list(value: Any) -> list[Any]:
     if name.isidentifier() and os.path.exists(path):  # noqa: PTH110
         return [value]  # one plug-in, whose path may hold a comma
     return [_parsed(word.strip()) for word in value.split(",") if word.strip()]
+
+
+def asked_parts(value: Any, parts: Collection[str]) -> list[str]:
+    """The names that the parameter `parts` gives, as a list or parted by commas or spaces."""
+    asked = [word for item in as_list(value) for word in str(item).split()]
+    for name in asked:
+        if name not in parts:
+            raise unknown("part", name, parts)
+    return asked
 
 
 def _parsed(value: Any) -> Any:
@@ -122,6 +132,11 @@ def nest(parameters: Mapping[str, Any]) -> dict[str, Any]:
         own = settings.get(owner, {}) | {setting: parameters[name]}
         nested["settings"] = settings | {owner: own}
     return nested
+
+
+def nested_name(name: str) -> str:
+    """The parameter under which `nest` puts this one."""
+    return "settings" if "." in name else name
 
 
 def dotted(parameters: Mapping[str, Any]) -> dict[str, Any]:

@@ -96,7 +96,7 @@ def read_files(name: str | Path | None = None) -> tuple[str, list[dict[str, Any]
 
     By default it is `FEDLIB_PROFILE`'s, else `quick`.
     """
-    name = str(name or os.environ.get("FEDLIB_PROFILE") or "quick")
+    name = _or_default(name)
     label = name if name in NAMES else Path(name).stem
     if label in NAMES and name not in NAMES:
         label += "-custom"  # a user's file never writes over a built-in profile's results
@@ -111,10 +111,14 @@ def read_profile(name: str | Path | None = None) -> dict[str, Any]:
 
 def users_keys(name: str | Path | None = None) -> tuple[str | None, list[Key]]:
     """The built-in profile that this one extends, if any, and the keys that it then sets."""
-    files = _read(str(name or os.environ.get("FEDLIB_PROFILE") or "quick"), Path(), ())
+    files = _read(_or_default(name), Path(), ())
     built_in = [source for source, _ in files if source in NAMES]
     keys = [key for _, settings in files[len(built_in) :] for key in leaves(settings)]
     return (built_in[-1] if built_in else None), list(dict.fromkeys(keys))
+
+
+def _or_default(name: str | Path | None) -> str:
+    return str(name or os.environ.get("FEDLIB_PROFILE") or "quick")
 
 
 def _read(name: str, beside: Path, seen: tuple[Path, ...]) -> list[tuple[str, dict[str, Any]]]:

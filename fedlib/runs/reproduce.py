@@ -11,7 +11,6 @@ from typing import Any
 
 from fedlib.data import DataUnavailable, load_dataset
 from fedlib.runs import manifest
-from fedlib.runs.compute import in_order
 from fedlib.runs.folders import default_out
 from fedlib.runs.notebook import all_notebooks, find
 from fedlib.runs.parameters import nest
@@ -19,7 +18,6 @@ from fedlib.runs.profile import read_profile
 from fedlib.runs.tasks import Task, plan
 from fedlib.runs.threads import side_by_side
 from fedlib.runs.turns import Turns
-from fedlib.runs.workers import training_device
 
 
 def prepare(
@@ -53,10 +51,9 @@ def prepare(
 def reproduce(tasks: Sequence[Task], out: Path) -> None:
     """Execute the tasks, stopping at the first failure."""
     manifest.read(out)
-    training_device()  # finds out whether a cluster answers
     tasks = sorted(tasks, key=lambda task: task.listing.alone)
     together = [task for task in tasks if not task.listing.alone]
-    turns, stopped = Turns(together), threading.Event()
+    turns, stopped = Turns(tasks), threading.Event()
 
     def execute(task: Task) -> None:
         with turns.take(task) as environment:
@@ -70,7 +67,6 @@ def reproduce(tasks: Sequence[Task], out: Path) -> None:
                 stopped.set()
                 raise
 
-    in_order(job for task in tasks for job in task.jobs())  # finds missing data before any training
     for group, slots in ((together, turns.slots), (tasks[len(together) :], 1)):
         with closing(side_by_side(execute, group, slots)) as outcomes:
             try:

@@ -11,7 +11,7 @@ from typing import Any
 
 from fedlib.errors import InputError
 from fedlib.files import IMPORTED_AT
-from fedlib.plugins import PREFIX, as_loaded, file_of, own_name
+from fedlib.plugins import INSTALLERS_FOLDERS, PREFIX, as_loaded, file_of, own_name
 
 PACKAGE = Path(__file__).resolve().parents[1]
 # The first only schedules work, the data's checksum stands for the second, and cells have no file.
@@ -182,7 +182,7 @@ def _file(module: str, packages: set[str]) -> Path | None:
 @cache
 def _is_installed(origin: Path) -> bool:
     """Whether an installer put a top-level module here, in whichever folder it was told to."""
-    if {"site-packages", "dist-packages"} & set(origin.parts):
+    if INSTALLERS_FOLDERS & set(origin.parts):
         return True
     folder = origin.parents[1] if origin.stem == "__init__" else origin.parent
     name = origin.relative_to(folder).as_posix()

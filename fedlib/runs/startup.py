@@ -1,6 +1,6 @@
-"""A quicker start for our kernels and workers, of which `reproduce` starts about forty.
+"""A quicker start for our kernels and workers, of which `reproduce` starts many.
 
-Python's garbage collector takes a quarter of the time that PyTorch and seaborn need to load,
+Python's garbage collector runs again and again while PyTorch and seaborn load,
 although they make almost no garbage. This file imports neither.
 """
 

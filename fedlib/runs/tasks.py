@@ -9,7 +9,7 @@ from fedlib.errors import NoEffect
 from fedlib.runs.job import Job
 from fedlib.runs.listing import Listing
 from fedlib.runs.notebook import Notebook
-from fedlib.runs.parameters import dotted, nest
+from fedlib.runs.parameters import dotted, nested_name
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +41,7 @@ def _task(notebook: Notebook, parameters: dict[str, Any]) -> Task:
         try:
             return Task(notebook, parameters, notebook.listing(parameters), left_out)
         except NoEffect as error:
-            names = [name for name in parameters if error.name in (name, *nest({name: 0}))]
+            names = [name for name in parameters if error.name in (name, nested_name(name))]
             if not names:  # it is typed in the notebook itself
                 raise
             left_out |= dict.fromkeys(names, error)

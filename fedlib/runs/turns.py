@@ -24,27 +24,30 @@ class Turns:
     """
 
     def __init__(self, tasks: Sequence[Task]) -> None:
-        cores = machine.workers()
+        """This also finds missing data, or a cluster that does not answer, before any training."""
+        cores, together = machine.workers(), {task for task in tasks if not task.listing.alone}
         self.slots = _MOST_AT_ONCE if cores > 1 else 1
         on_this_cpu = training_device() == "cpu" and not os.environ.get("FEDLIB_SCHEDULER")
-        self._fill_the_cores = on_this_cpu and cores < min(self.slots, len(tasks))
+        self._fill_the_cores = on_this_cpu and cores < min(self.slots, len(together))
         self._work = {
             task: [
                 (entry, job_flops(entry.job)) for wave in in_order(task.jobs()) for entry in wave
             ]
             for task in tasks
         }
-        self._waiting, self._queue = set(tasks), threading.Lock()
+        self._waiting, self._queue = together, threading.Lock()
         self._on_workers: set[Task] = set()
 
     def _to_train(self, task: Task) -> dict[Path, float]:
-        return {entry.folder: size for entry, size in self._work.get(task, ()) if not entry.whole()}
+        return {entry.folder: size for entry, size in self._work[task] if not entry.whole()}
 
     def _suits_one_core(self, task: Task) -> bool:
-        """Not if a later notebook would have to wait for its jobs."""
+        """Whether it has little to train, and none of that is wanted by a later notebook."""
+        if not self._fill_the_cores or task.listing.alone or not task.jobs():
+            return False
         own = self._to_train(task)
         awaited = any(e.folder in own for later in self._waiting for e, _ in self._work[later])
-        return self._fill_the_cores and not awaited and sum(own.values()) < _A_MINUTE
+        return not awaited and sum(own.values()) < _A_MINUTE
 
     @contextmanager
     def take(self, task: Task) -> Iterator[dict[str, str]]:
@@ -53,7 +56,7 @@ class Turns:
             while any(is_long(self._to_train(other).values()) for other in self._on_workers.copy()):
                 time.sleep(0.5)
             self._waiting.discard(task)
-            one_core = bool(task.jobs()) and task in self._work and self._suits_one_core(task)
+            one_core = self._suits_one_core(task)
             if not one_core:
                 self._on_workers.add(task)
         try:

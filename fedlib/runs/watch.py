@@ -46,7 +46,7 @@ class CellWatch:
         """Note what the cells that have ended since the last call have set, and from what."""
         for cell in self._history[self._followed : -1]:
             uses = cells.uses(cell)
-            self._outdated -= uses.sets - uses.reads
+            self._outdated -= uses.sets - uses.reads  # these were made anew
             if uses.reads & self._outdated:
                 self._outdated |= uses.sets
             if (uses.reads | uses.reads_later | uses.sets) & self._derived:
@@ -65,7 +65,10 @@ class CellWatch:
                 )
 
     def _check_parameters(self) -> None:
-        """Any other cell may use a parameter's name as it likes, if a history tells them apart."""
+        """Compare the values only after the parameters cell has run, since a loop may reuse a name.
+
+        Where the kernel keeps no history, they are compared every time.
+        """
         since = self._history[self._checked :]
         if not self._history or any(map(cells.is_parameters_cell, since)):
             declared, injected = cells.parameter_names(self._history)

@@ -55,7 +55,8 @@ def executor(jobs: int, long: bool, user_code: object = None) -> Iterator[Execut
     elif (count > 1 and (long or _started)) or (count and device_kind() == "cuda"):
         env = os.environ | ONE_THREAD | {"FEDLIB_CODE": repr((user_code, Path.cwd(), sys.path))}
         start = {"initializer": startup.start_worker, "initargs": (os.getpid(),), "env": env}
-        count = max([count, *(pool._max_workers for pool in _started)])
+        if _started:  # asking for fewer would end some, which a later wave would start again
+            count = max(count, _started[0]._max_workers)
         try:
             with machine.deaf_children():
                 _started[:] = [get_reusable_executor(count, timeout=None, **start)]

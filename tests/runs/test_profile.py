@@ -32,7 +32,9 @@ def test_every_notebook_takes_every_profile(name):
 def test_a_file_changes_only_what_it_names(tmp_path, encoding):
     text = "extends: quick\r\nseeds: '3'\r\noneshot:\r\n  training: {lr: 1e-3}\r\n"
     mine, quick = load_profile(written(tmp_path, text, encoding=encoding)), load_profile("quick")
-    assert (mine.name, mine.seeds, mine.personal.few) == ("mine", (0, 1, 2), quick.personal.few)
+    many = quick.personal.many.model_copy(update={"seed_count": None})  # `seeds` replaces it
+    personal = quick.personal.model_copy(update={"many": many})
+    assert (mine.name, mine.seeds, mine.personal) == ("mine", (0, 1, 2), personal)
     assert mine.oneshot.training == quick.oneshot.training.model_copy(update={"lr": 0.001})
 
 
@@ -62,7 +64,8 @@ def test_a_parameter_reaches_every_row_of_its_sections_and_no_other():
     changed = override(paper, ["oneshot"], {"dataset": "digits", "epochs": 1, "K": None})
     cases = [market_case(changed, setup, "homo", 0) for setup in changed.oneshot.ensembles]
     assert {case.dataset for case in cases} == {"digits"}
-    assert (changed.oneshot.training.epochs, changed.personal.few) == (1, paper.personal.few)
+    personal = paper.personal.model_copy(update={"dataset": ()})  # `dataset` replaces its own
+    assert (changed.oneshot.training.epochs, changed.personal) == (1, personal)
 
 
 @pytest.mark.parametrize(

@@ -175,7 +175,8 @@ def _transfer(url: str, part: Path) -> None:
                     return  # there is no more
                 reply.raise_for_status()
                 first = had if reply.status_code == HTTPStatus.PARTIAL_CONTENT else 0
-                total = first + int(reply.headers.get("Content-Length", 0)) or None
+                to_come = int(reply.headers.get("Content-Length", 0))
+                total = first + to_come if to_come else None  # a server need not say
                 bar = tqdm(desc=part.stem, initial=first, total=total, unit="B", unit_scale=True)
                 with bar, part.open("ab" if first else "wb") as file:
                     for chunk in reply.iter_content(2**13):

@@ -134,7 +134,8 @@ class PersonalSection(Section):
 
     def set_by_hand(self) -> str:
         """The end of `origin`, which names the settings that the user gave. It may be empty."""
-        return "".join(self.origin.partition(BY_HAND)[1:])
+        _, heading, settings = self.origin.partition(BY_HAND)
+        return heading + settings
 
     def has_own_rate(self, setup: FederationSetup, name: Any) -> bool:
         """Whether `lr` and `rates` are hidden for this method at this scale."""
