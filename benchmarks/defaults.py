@@ -24,7 +24,7 @@ from benchmarks.practice_markets import NETWORKS, market, splits_of
 from fedlib import personalize, select
 from fedlib.files import csv_text, write_text
 from fedlib.seeds import stream
-from fedlib.userfiles import tables
+from fedlib.userfiles import recipes
 from fedlib.userfiles.ensemble import Ensemble
 from fedlib.userfiles.team import METHODS, VOTES
 
@@ -94,13 +94,13 @@ def _tables(heart: str | None, seed: int) -> Iterator[tuple[str, pd.DataFrame]]:
 
 
 def _standardising() -> Any:
-    def fit(name: str, values: np.ndarray, ranked: Any = tables.fit_number) -> dict[str, Any]:
+    def fit(name: str, values: np.ndarray, ranked: Any = recipes.fit_number) -> dict[str, Any]:
         straight, column = [-1e9, 1e9], ranked(name, values)
         filled = np.nan_to_num(values, nan=column["fill"])
         moments = {"mean": filled.mean(), "std": filled.std() or 1}
         return column | {"quantiles": straight, "ranks": straight, **moments}
 
-    return patch.object(tables, "fit_number", fit)
+    return patch.object(recipes, "fit_number", fit)
 
 
 if __name__ == "__main__":

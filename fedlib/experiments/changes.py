@@ -144,7 +144,7 @@ class Changes:
 
 def _keeps_its_own(part: Part, name: str, value: Any) -> bool:
     """A market with fewer clients than the K that was given keeps its own K."""
-    return name == "K" and part.K is not None and part.K != value
+    return name == "K" and part.K is not None and value != part.K
 
 
 def _why_not(part: Part, name: str) -> str:

@@ -1,30 +1,25 @@
-"""From a user's data to each client's split, and to the recipe that makes a model's input."""
+"""From a user's data to each client's split."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
 
-from fedlib.data import DATASETS, Dataset, DataUnavailable, Split, load_dataset
+from fedlib.data import DATASETS, DataUnavailable, Split, load_dataset
 from fedlib.data.partitions import groups
 from fedlib.data.sources import npz
-from fedlib.data.sources.samples import Samples, typical_peak
+from fedlib.data.sources.samples import Samples
 from fedlib.errors import InputError
 from fedlib.seeds import stream
-from fedlib.userfiles import inputs, tables
-from fedlib.userfiles.image_folders import check_memory, read_folder
+from fedlib.userfiles import tables
+from fedlib.userfiles.image_folders import read_folder
 from fedlib.userfiles.scores import client_list
 
 HELD_OUT = 0.3  # pFedLA's test share
 VALIDATION = 0.2  # of what is left
-OUTLYING = 100  # catches 0..255 among 0..1
-_OTHER_UNIT = 10  # catches mmol/l among mg/dl, and metres among centimetres
 _OTHER_TABLES = (".xlsx", ".xls", ".ods", ".parquet", ".sav", ".dta", ".json")
-
-Recipe = dict[str, Any]
 
 
 def located(data: Any) -> Any:
@@ -141,76 +136,3 @@ def split_clients(samples: Samples, seed: int, validation: bool) -> tuple[list[S
         "held out for testing."
     ]
     return splits, notes if untested else []
-
-
-def fit_inputs(
-    samples: Samples, splits: Sequence[Split], standardise: bool
-) -> tuple[Recipe, Tensor, list[str]]:
-    """The recipe, fitted on training samples only; every sample's input; and notes."""
-    x, train = samples.x, np.concatenate([split.train for split in splits])
-    if samples.roles:
-        columns = tables.fit_columns(x.iloc[train], samples.roles)
-        width = sum(len(c.get("categories", ())) or 1 + c["flag_missing"] for c in columns)
-        check_memory("The table", 2 * len(x) * width)
-        recipe = samples.form | {"shape": (width,), "columns": columns}
-        recipe["held"] = [
-            tables.categories_in(x.iloc[np.r_[s.train, s.val, s.test]], columns) for s in splits
-        ]
-        values = {c["name"]: inputs.numbers(x[c["name"]]) for c in columns if "fill" in c}
-        return recipe, inputs.model_input(x, recipe), _unit_notes(values, samples)
-    check_memory("The array", x.size)
-    recipe = samples.form | {"shape": x.shape[1:]}
-    if x.ndim == 2:
-        values = {f"feature {j}": column for j, column in enumerate(x.T)}
-        notes = _unit_notes(values, samples)
-        if standardise:
-            recipe["columns"] = [
-                tables.fit_number(n, values[n][train].astype(float)) for n in values
-            ]
-            return recipe, inputs.array_input(x, recipe), notes
-    else:
-        train, notes = _on_one_scale(samples, splits)
-    mean, std = [0.0] * x.shape[1], [1.0] * x.shape[1]
-    if standardise:
-        fitted = Dataset("", x[train], samples.y[:0], len(train), samples.class_names)
-        mean, std = fitted.mean.tolist(), fitted.std.tolist()
-    peaks = [typical_peak(x[split.train]) for split in splits]
-    recipe |= {"white": 255 if x.dtype == np.uint8 else 1, "mean": mean, "std": std}
-    recipe["peak"] = min(peaks), max(peaks)
-    as_given = x.transpose(0, 2, 3, 1) if recipe["channels_last"] else x
-    return recipe, inputs.array_input(as_given, recipe), notes
-
-
-def _on_one_scale(samples: Samples, splits: Sequence[Split]) -> tuple[np.ndarray, list[str]]:
-    """The training images that may set the scale, and notes on clients that are on another."""
-
-    def peak(indices: np.ndarray) -> float:
-        return float(np.abs(samples.x[indices]).max(initial=0))
-
-    peaks = np.array([[peak(split.train), peak(split.val), peak(split.test)] for split in splits])
-    trained = peaks[:, 0][peaks[:, 0] > 0]
-    typical = np.quantile(trained, 0.5, method="lower") if len(trained) else np.nan
-    high, low = peaks > OUTLYING * typical, (peaks > 0) & (OUTLYING * peaks < typical)
-    notes = [
-        f"The pixels of {client_list(clients, samples.client_names)} reach {reach} a typical "
-        "client's, which can ruin training. Put all images on one scale."
-        for odd, reach in ((high, f"over {OUTLYING} times"), (low, f"under 1/{OUTLYING} of"))
-        if (clients := np.flatnonzero(odd.any(axis=1)).tolist())
-    ]
-    sound = [split.train for split, bright in zip(splits, high[:, 0], strict=True) if not bright]
-    return np.sort(np.concatenate(sound)), notes
-
-
-def _unit_notes(values: Mapping[str, np.ndarray], samples: Samples) -> list[str]:
-    """Name features that one client seems to measure in another unit than the others."""
-    notes, names = [], samples.client_names
-    for name, column in values.items():
-        sizes = pd.Series(column, dtype=float).abs()
-        by_client = sizes.where(sizes > 0).groupby(samples.client)
-        level = by_client.median().where(by_client.count() >= 10)
-        if level.max() > _OTHER_UNIT * level.min():
-            notes.append(
-                f"{name} is typically {level.min():.3g} for {names[level.idxmin()]!r}, but "
-                f"{level.max():.3g} for {names[level.idxmax()]!r}. Check their units."
-            )
-    return notes[:3]

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +14,6 @@ from fedlib.userfiles.roles import column_roles, subject_numbers
 from fedlib.userfiles.spreadsheet import MAX_CELLS, heading, read_cells
 
 MAX_BYTES = 256 << 20
-_QUANTILES = 100
 
 
 def table_cells(source: Path | pd.DataFrame, required: Sequence[str]) -> tuple[pd.DataFrame, bool]:
@@ -91,60 +89,6 @@ def names_in(cells: pd.Series, real: Iterable[str]) -> pd.Series:
 def client_names(cells: pd.Series) -> pd.Series:
     """Any word may be a site's name, as NA is for North America."""
     return names_in(cells, filter(str.isalpha, inputs.MISSING))
-
-
-def fit_number(name: str, values: np.ndarray) -> dict[str, Any]:
-    """How a column of numbers becomes a feature. Only fitted values are kept, so no pickle is."""
-    from scipy.stats import norm
-    from sklearn.preprocessing import QuantileTransformer
-
-    known = values[~np.isnan(values)] if not np.isnan(values).all() else np.zeros(1)
-    # Each distinct value counts once, or a common one, such as 0, would crowd the rest together.
-    distinct, sizes = np.unique(known)[:, None], np.sort(inputs.magnitudes(known))
-    count = min(_QUANTILES, len(distinct))
-    quantiles = (
-        QuantileTransformer(n_quantiles=count, subsample=None).fit(distinct).quantiles_[:, 0]
-    )
-    ranks = norm.ppf((np.arange(count) + 0.5) / count)  # finite even for the extremes
-    scores = np.interp(known, quantiles, ranks)
-    return {
-        "name": name,
-        "fill": float(np.median(known)),
-        "flag_missing": len(known) < len(values),
-        "quantiles": quantiles.tolist(),
-        "ranks": ranks.tolist(),
-        "mean": float(scores.mean()),
-        "std": float(scores.std()) or 1.0,
-        # The smallest sizes, as near a value that passes through zero, say nothing of a unit.
-        "magnitudes": np.unique(sizes[len(sizes) // 50 :]).tolist() if len(sizes) >= 30 else [],
-    }
-
-
-def fit_columns(rows: pd.DataFrame, roles: Mapping[str, str]) -> list[dict[str, Any]]:
-    """How each column that varies among these training rows becomes features."""
-    columns = []
-    for name in (name for name in rows if rows[name].nunique() > 1):
-        if roles[name] == "number":
-            columns.append(fit_number(name, inputs.numbers(rows[name])))
-        elif roles[name] == "category":
-            words = sorted(set(rows[name]))
-            fitted = {"name": name, "caseless": len(set(map(str.casefold, words))) == len(words)}
-            columns.append(fitted | {"categories": [inputs.digest(w, fitted) for w in words]})
-    if not columns:
-        raise InputError("No column varies among the training rows. Add features to learn from.")
-    return columns
-
-
-def categories_in(rows: pd.DataFrame, columns: Sequence[Mapping[str, Any]]) -> list[list[Any]]:
-    """The column, place and digest of each category that these rows hold."""
-    return [
-        [j, place, category]
-        for j, each in enumerate(columns)
-        if "categories" in each
-        for held in [{inputs.digest(word, each) for word in set(rows[each["name"]])}]
-        for place, category in enumerate(each["categories"])
-        if category in held
-    ]
 
 
 def _parts(splits: pd.DataFrame) -> np.ndarray:
