@@ -21,11 +21,13 @@ class Picture:
     @classmethod
     def of(cls, drawing: Any, caption: str) -> "Picture":
         """Render and close a matplotlib figure, or the figure of an axes or a seaborn grid."""
-        fig, png, pdf = drawing.figure, io.BytesIO(), io.BytesIO()
+        fig = drawing.figure
         fig.draw_without_rendering()
         fig.set_layout_engine("none")  # laid out once, for both files
         box = fig.get_tightbbox().padded(0.05)
+        png, pdf = io.BytesIO(), io.BytesIO()
         fig.savefig(png, format="png", dpi=150, bbox_inches=box)
+        # Without a date, the same figure always gives the same file.
         fig.savefig(pdf, format="pdf", metadata={"CreationDate": None}, bbox_inches=box)
         plt.close(fig)
         return cls(png.getvalue(), pdf.getvalue(), caption)
@@ -37,14 +39,19 @@ class Picture:
     def __repr__(self) -> str:
         return self.caption
 
+    def _small_png(self) -> bytes:
+        """The image with fewer pixels and colours, since a notebook stores what it shows."""
+        image = Image.open(io.BytesIO(self.png)).convert("RGB")
+        width = min(1000, image.width * 2 // 3)
+        image.thumbnail((width, 10 * width), Image.Resampling.LANCZOS)
+        small = io.BytesIO()
+        image.quantize(256, Image.Quantize.FASTOCTREE).save(small, "png", optimize=True)
+        return small.getvalue()
+
     def _ipython_display_(self) -> None:
         from IPython.display import display
 
-        image, small = Image.open(io.BytesIO(self.png)).convert("RGB"), io.BytesIO()
-        width = min(1000, image.width * 2 // 3)
-        image.thumbnail((width, 10 * width), Image.Resampling.LANCZOS)
-        image.quantize(256, Image.Quantize.FASTOCTREE).save(small, "png", optimize=True)
-        encoded = base64.b64encode(small.getvalue()).decode()
+        encoded = base64.b64encode(self._small_png()).decode()
         display({"image/png": encoded, "text/plain": "<figure>"}, raw=True)
         caption = f"<p><em>{html.escape(self.caption)}</em></p>"
         display({"text/html": caption, "text/plain": self.caption}, raw=True)

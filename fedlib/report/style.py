@@ -2,8 +2,8 @@
 
 import colorsys
 import math
-from collections.abc import Iterable, Mapping
-from itertools import chain, count
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import count
 from typing import Any
 
 import matplotlib as mpl
@@ -14,16 +14,36 @@ from matplotlib.figure import Figure
 
 # Okabe and Ito's palette, then part of Paul Tol's muted one: both made for colour-blind readers.
 PALETTE = (
-    *("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9"),
-    *("#332288", "#999933", "#882255", "#44AA99", "#777777", "#000000"),
+    "#0072B2",  # blue
+    "#D55E00",  # vermilion
+    "#009E73",  # green
+    "#E69F00",  # orange
+    "#CC79A7",  # pink
+    "#56B4E9",  # sky blue
+    "#332288",  # indigo
+    "#999933",  # olive
+    "#882255",  # wine
+    "#44AA99",  # teal
+    "#777777",  # grey
+    "#000000",  # black
 )
 _SPARE = ("#A020F0", "#8B4513", "#66D000", "#FF1493")  # each far from all of the palette's
+_GOLDEN_TURN = 0.382  # of the colour wheel: steps of this size keep the hues far apart
 _colours: dict[str, str] = {}
 
-# Seaborn's options for means with the range of the seeds, since few seeds' intervals fill a panel.
-BANDS: dict[str, Any] = {"errorbar": ("pi", 100), "err_kws": {"alpha": 0.08, "linewidth": 0}}
-DOTS: dict[str, Any] = {"errorbar": ("pi", 100), "kind": "point", "linestyle": "none"}
-DOTS |= {"height": 2.7, "sharex": False, "markersize": 5, "err_kws": {"linewidth": 1.2}}
+# Seaborn's options for a mean with the range of the seeds, from the lowest to the highest.
+# A confidence interval from only a few seeds would fill the panel.
+_RANGE = ("pi", 100)
+BANDS: dict[str, Any] = {"errorbar": _RANGE, "err_kws": {"alpha": 0.08, "linewidth": 0}}
+DOTS: dict[str, Any] = {
+    "kind": "point",
+    "errorbar": _RANGE,
+    "err_kws": {"linewidth": 1.2},
+    "linestyle": "none",
+    "markersize": 5,
+    "height": 2.7,
+    "sharex": False,
+}
 
 
 def use_style(colours: Mapping[str, str] | None = None) -> None:
@@ -41,9 +61,17 @@ def use_style(colours: Mapping[str, str] | None = None) -> None:
 def colour(method: str) -> str:
     """A method's colour, the same in every figure. A new method gets one that no other has."""
     if method not in _colours:
-        hues = (to_hex(colorsys.hls_to_rgb(0.382 * turn % 1, 0.6, 0.8)) for turn in count())
-        _colours[method] = next(c for c in chain(_SPARE, hues) if c not in _colours.values())
+        taken = set(_colours.values())
+        _colours[method] = next(spare for spare in _spare_colours() if spare not in taken)
     return _colours[method]
+
+
+def _spare_colours() -> Iterator[str]:
+    """A few chosen colours, and then hues from around the colour wheel without end."""
+    yield from _SPARE
+    for step in count():
+        hue = _GOLDEN_TURN * step % 1
+        yield to_hex(colorsys.hls_to_rgb(hue, 0.6, 0.8))
 
 
 def palette(methods: Iterable[str]) -> dict[str, str]:
