@@ -1,3 +1,3 @@
 """The release, kept here so that a checkout knows it without being installed."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
