@@ -19,6 +19,7 @@ _ORIGINS = {
     "Versions": ("versions",),
     "Hardware": ("hardware",),
 }
+_LEDGER_COLUMNS = {"id", "claim", "verdict", "seeds", "table"}
 _MOST_LINES = 15
 
 
@@ -62,9 +63,11 @@ def compare(a: Folder, b: Folder, guide: Guide) -> Comparison:
         f"only in {a}": [id for id in a.outputs if id not in b.outputs],
         f"only in {b}": [id for id in b.outputs if id not in a.outputs],
     }
-    for id in (id for id in shared if id not in guide.timings):
+    for id in shared:
+        if id in guide.timings:
+            continue
         before, after = a.frame(id), b.frame(id)
-        if {"id", "claim", "verdict", "seeds", "table"} <= {*before} & {*after}:
+        if _LEDGER_COLUMNS.issubset(before.columns) and _LEDGER_COLUMNS.issubset(after.columns):
             _judge_verdicts(found, before[~before["table"].isin(guide.timings)], after)
         else:
             one_seed = all(len(f.records[f.outputs[id]]["seeds"]) == 1 for f in (a, b))
@@ -84,7 +87,9 @@ def _origin(a: Folder, b: Folder, keys: tuple[str, ...]) -> list[str]:
     where: dict[str, list[str]] = {}
     for name in shared:
         before, after = a.records[name], b.records[name]
-        for key in (key for key in keys if key in before and key in after):
+        for key in keys:
+            if key not in before or key not in after:  # an earlier release recorded less
+                continue
             for line in _differences(key, before[key], after[key]):
                 where.setdefault(line, []).append(name.split("_")[0])
     return [
@@ -108,36 +113,57 @@ def _judge_verdicts(found: Comparison, before: pd.DataFrame, after: pd.DataFrame
     both = before[before["seeds"] > 0].merge(after[after["seeds"] > 0], on="id")
     changed = both[both["verdict_x"] != both["verdict_y"]]
     found.identical += len(both) - len(changed)
-    found.moved[:0] = [
+    verdicts = [
         f"{row.id} ({row.claim_x}): {row.verdict_x} → {row.verdict_y}"
         for row in changed.itertuples()
     ]
+    found.moved = verdicts + found.moved
 
 
 def _judge_numbers(
     found: Comparison, id: str, before: pd.DataFrame, after: pd.DataFrame, one_seed: bool
 ) -> None:
-    """Runs of one seed have no spread, so there any change is a move."""
-    if all("seed" in f and "value" in f.select_dtypes("number") for f in (before, after)):
-        cells = _cells(before, after)
-        shift = (cells["mean_b"] - cells["mean_a"]).abs()
-        same = np.isclose(cells["mean_a"], cells["mean_b"], rtol=1e-8, atol=0, equal_nan=True)
-        spread = cells["spread"].fillna(0) if one_seed else cells["spread"]
-        within, judged = ~same & (shift <= spread), same | spread.notna()
-        found.identical += int(same.sum())
-        found.within += int(within.sum())
-        found.moved += [
-            f"{id} {name}: {cell.mean_a:.6g} → {cell.mean_b:.6g} (spread {spread[name]:.2g})"
-            for name, cell in cells[judged & ~same & ~within].iterrows()
-        ]
-        whole = judged.all() and cells[["size_a", "size_b"]].sum().sum() == len(before) + len(after)
-    elif whole := before.equals(after):
+    """Count a table's numbers as identical, within the spread or moved, where that can be told.
+
+    Runs of one seed have no spread, so there any change is a move.
+    """
+    if _has_values_by_seed(before) and _has_values_by_seed(after):
+        all_judged = _judge_means(found, id, before, after, one_seed)
+    elif before.equals(after):
         found.identical += 1
-    elif whole := one_seed:
+        all_judged = True
+    elif one_seed:
         found.moved.append(f"{id}: its values differ")
-    if not whole:
+        all_judged = True
+    else:
+        all_judged = False
+    if not all_judged:
         reason = "rows that differ but have no spread over seeds, or that only one folder has"
         found.unjudged.setdefault(reason, []).append(id)
+
+
+def _has_values_by_seed(frame: pd.DataFrame) -> bool:
+    return "seed" in frame and "value" in frame.select_dtypes("number")
+
+
+def _judge_means(
+    found: Comparison, id: str, before: pd.DataFrame, after: pd.DataFrame, one_seed: bool
+) -> bool:
+    """Judge each mean over seeds. Returns whether that covered every row of both tables."""
+    cells = _cells(before, after)
+    shift = (cells["mean_b"] - cells["mean_a"]).abs()
+    spread = cells["spread"].fillna(0) if one_seed else cells["spread"]
+    same = np.isclose(cells["mean_a"], cells["mean_b"], rtol=1e-8, atol=0, equal_nan=True)
+    within = ~same & (shift <= spread)
+    judged = same | spread.notna()
+    found.identical += int(same.sum())
+    found.within += int(within.sum())
+    found.moved += [
+        f"{id} {name}: {cell.mean_a:.6g} → {cell.mean_b:.6g} (spread {spread[name]:.2g})"
+        for name, cell in cells[judged & ~same & ~within].iterrows()
+    ]
+    rows_in_common = cells["size_a"].sum() + cells["size_b"].sum()
+    return bool(judged.all() and rows_in_common == len(before) + len(after))
 
 
 def _cells(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
@@ -161,8 +187,11 @@ def _cells(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
 
 def _keys(frame: pd.DataFrame) -> set[str]:
     """The columns that tell a seed's rows apart. The rest are constant, or were measured."""
-    keys, told_apart = ["seed"], frame["seed"].nunique()
+    keys: list[str] = []
+    told_apart = frame["seed"].nunique()
     for name in frame.columns.drop(["seed", "value"]):
-        if (distinct := len(frame[[*keys, name]].drop_duplicates())) > told_apart:
-            keys, told_apart = [*keys, name], distinct
-    return set(keys[1:])
+        distinct = len(frame[["seed", *keys, name]].drop_duplicates())
+        if distinct > told_apart:
+            keys.append(name)
+            told_apart = distinct
+    return set(keys)

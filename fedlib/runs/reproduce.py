@@ -32,8 +32,9 @@ def prepare(
         if needs_data and (dataset := parameters.get("dataset", profile.get("dataset"))):
             load_dataset(str(dataset))
     except DataUnavailable as error:
-        if {"profile", "dataset"} & parameters.keys() or os.environ.get("FEDLIB_PROFILE"):
-            raise
+        chosen = "profile" in parameters or "dataset" in parameters
+        if chosen or os.environ.get("FEDLIB_PROFILE"):
+            raise  # other data never stands in for what the user asked for
         print(f"{error}\nRunning the smoke profile on the embedded digits.", file=sys.stderr)
         parameters["profile"] = "smoke"
 
@@ -44,15 +45,18 @@ def prepare(
     # A value that is typed in a parameters cell is an override too.
     changes = {k: v for notebook in notebooks for k, v in notebook.typed().items()}
     changes |= nest(parameters)
-    name, out = read_profile(changes.pop("profile", None))["name"], changes.pop("out", None)
-    return tasks, Path(out).expanduser() if out else default_out(name, changes)
+    profile_name = read_profile(changes.pop("profile", None))["name"]
+    if out := changes.pop("out", None):
+        return tasks, Path(out).expanduser()
+    return tasks, default_out(profile_name, changes)
 
 
 def reproduce(tasks: Sequence[Task], out: Path) -> None:
     """Execute the tasks, stopping at the first failure."""
-    manifest.read(out)
-    tasks = sorted(tasks, key=lambda task: task.listing.alone)
+    manifest.read(out)  # a folder that cannot take the results should fail before training
     together = [task for task in tasks if not task.listing.alone]
+    alone = [task for task in tasks if task.listing.alone]
+    tasks = together + alone
     turns, stopped = Turns(tasks), threading.Event()
 
     def execute(task: Task) -> None:
@@ -67,7 +71,7 @@ def reproduce(tasks: Sequence[Task], out: Path) -> None:
                 stopped.set()
                 raise
 
-    for group, slots in ((together, turns.slots), (tasks[len(together) :], 1)):
+    for group, slots in ((together, turns.slots), (alone, 1)):
         with closing(side_by_side(execute, group, slots)) as outcomes:
             try:
                 for _, error in outcomes:
@@ -79,5 +83,6 @@ def reproduce(tasks: Sequence[Task], out: Path) -> None:
 
 
 def _say(line: str) -> None:
-    """In one write, and over any progress bar that another notebook is showing."""
-    sys.stderr.write(("\r\x1b[K" if sys.stderr.isatty() else "\r") + line + "\n")
+    """Print a line in one write, over any progress bar that another notebook is showing."""
+    erase_line = "\r\x1b[K" if sys.stderr.isatty() else "\r"
+    sys.stderr.write(f"{erase_line}{line}\n")
