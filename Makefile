@@ -39,10 +39,7 @@ notebooks: setup
 	$(RUN) fedlib.cli reproduce --profile quick --keep-outputs $(ARGS)
 
 report: setup
-	private=$$(mktemp -d) && trap 'rm -r "$$private"' EXIT && \
-	$(RUN) nbconvert notebooks/report/report.ipynb --execute --to html --no-input \
-		--template-file notebooks/report/page.html.j2 --output-dir "$(REPORT_DIR)" \
-		--KernelManager.transport=ipc --KernelManager.ip="$$private/kernel"
+	"$(BIN)/python" notebooks/report/build.py "$(REPORT_DIR)"
 
 figures:
 	cp results/paper-cpu/figures/pfedla_protocols_cells.png figures

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import yaml
 
+from fedlib.runs.version import VERSION
+
 ROOT = Path(__file__).parents[1]
 BASE = {"plugins", "errors", "files", "seeds", "validation"}
 MACHINERY = BASE | {"data", "models", "cohort"}
@@ -55,6 +57,11 @@ def test_the_conda_environment_matches_pyproject():
     assert environment["channels"] == ["conda-forge", "nodefaults"]
 
 
+def test_the_citation_names_this_release():
+    citation = yaml.safe_load((ROOT / "CITATION.cff").read_text(encoding="utf-8"))
+    assert citation["version"] == VERSION
+
+
 def test_imports_run_one_way():
     """In particular, `runs` and `report` import neither each other nor a paper's methods."""
     wrong = []
@@ -79,7 +86,8 @@ def test_the_wheel_carries_its_notebooks_and_runs_them(tmp_path):
         subprocess.run(command, cwd=elsewhere, env=env, check=True, capture_output=True)
 
     fedlib("reproduce", "--profile", "smoke", "--only", "01")
-    assert "dedes_table5" in (elsewhere / "results" / "smoke" / "index.html").read_text()
+    for page in ("README.md", "index.html"):
+        assert "dedes_table5" in (elsewhere / "results" / "smoke" / page).read_text()
     fedlib("notebooks")
     ours, theirs = (sorted(root.glob("notebooks/*.ipynb")) for root in (ROOT, elsewhere))
     assert [path.name for path in theirs] == [path.name for path in ours]

@@ -18,7 +18,7 @@ from fedlib.errors import InputError
 from fedlib.experiments.papers import GUIDE
 from fedlib.experiments.profile import Profile
 from fedlib.files import csv_text, safe_name
-from fedlib.report import Folder, Picture, Table
+from fedlib.report import Folder, Picture, Table, readme
 from fedlib.runs import kernel, listing, manifest, workers
 from fedlib.runs.compute import cache_entries, train_missing
 from fedlib.runs.folders import checkout, notebook_folder
@@ -102,7 +102,11 @@ class Run:
         self._trained_on |= {repr(entry.job): entry.trained_on() for entry in entries}
         by_job = {id(job): entry for job, entry in zip(flat, entries, strict=True)}
         distinct = {entry.folder: entry for entry in entries}
-        read = lru_cache(None if hold else 0)(lambda folder: distinct[folder].load())
+
+        @lru_cache(maxsize=None if hold else 0)  # a size of 0 holds nothing
+        def read(folder: Path) -> Any:
+            return distinct[folder].load()
+
         return map_jobs(lambda job: read(by_job[id(job)].folder), jobs, lazily=not hold)
 
     def note_training(
@@ -153,7 +157,7 @@ class Run:
         """
         ids, tables = list(ids), {}
         self._read |= dict.fromkeys(ids)
-        for folder in filter(None, [self._committed, self.out]):
+        for folder in self._folders():
             for id in manifest.origins(manifest.read(folder)).keys() & ids:
                 path = folder / "tables" / f"{id}.csv"
                 if path.exists():
@@ -165,9 +169,13 @@ class Run:
     def origins(self, ids: Iterable[str]) -> dict[str, dict[str, Any]]:
         """The notebook, profile, parameters, seeds and data behind each of `tables(ids)`."""
         found: dict[str, dict[str, Any]] = {}
-        for folder in filter(None, [self._committed, self.out]):
+        for folder in self._folders():
             found |= manifest.origins(manifest.read(folder))
         return {id: found[id] for id in ids if id in found}
+
+    def _folders(self) -> list[Path]:
+        """Where other notebooks' results are. Those in a later folder replace the earlier's."""
+        return [self._committed, self.out] if self._committed else [self.out]
 
     def _keep(self, id: str, kind: str, caption: str, files: dict[str, bytes]) -> None:
         self._watch.check()
@@ -177,7 +185,7 @@ class Run:
         self._outputs.setdefault(id, {})[kind] = caption
 
     def finish(self) -> None:
-        """Write the outputs, the manifest and the index page, and say where they went."""
+        """Write the outputs, the manifest and the folder's pages, and say where they went."""
         workers.stop()
         self._watch.check_all_read()
         datasets = [load_dataset(name) for name in sorted(self._datasets or [self.profile.dataset])]
@@ -199,13 +207,13 @@ class Run:
             "seconds": round(time.monotonic() - self._began, 1),
         }
         files = self._files | {"requirements.txt": requirements().encode()}
-        whole = kernel.is_ours() and "parts" not in given
-        manifest.add_record(self.out, self._notebook, record, files, page, keep_earlier=not whole)
+        # A run by hand may have skipped cells, and `parts` skips jobs: neither replaces everything.
+        partial = not kernel.is_ours() or "parts" in given
+        manifest.add_record(self.out, self._notebook, record, files, pages, keep_earlier=partial)
         root = checkout() or Path.cwd()
         shown = self.out.relative_to(root) if self.out.is_relative_to(root) else self.out
-        print(
-            f"Wrote {', '.join(self._outputs) or 'the manifest'} to {shown}: open its index.html."
-        )
+        written = ", ".join(self._outputs) or "the manifest"
+        print(f"Wrote {written} to {shown}: open its {readme.free_name(self.out)}.")
         if self._committed:
             print(f"The committed {self._committed.name} results are unchanged.")
         if not kernel.is_ours():  # `reproduce` says so once, at its end
@@ -218,9 +226,9 @@ def warn_if_stale(out: Path) -> None:
         print(warning, file=sys.stderr)
 
 
-def page(out: Path, records: Mapping[str, Any], files: Mapping[str, bytes]) -> str:
-    """A folder's index.html, as it will be once `files` are written."""
-    return report.index_page(Folder(out, records, files), GUIDE, notebook_folder())
+def pages(out: Path, records: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """A folder's Markdown page and its index.html, as they will be once `files` are written."""
+    return report.folder_pages(Folder(out, records, files), GUIDE, notebook_folder())
 
 
 def _portable(value: Any) -> Any:
@@ -230,6 +238,8 @@ def _portable(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_portable(item) for item in value]
     if isinstance(value, str | Path):
-        return Path(value).name if Path(value).is_absolute() or ".npz" in str(value) else str(value)
-    plain = isinstance(value, bool | int | float | None)
-    return value if plain else getattr(value, "__name__", repr(value))
+        is_file = Path(value).is_absolute() or ".npz" in str(value)
+        return Path(value).name if is_file else str(value)
+    if isinstance(value, bool | int | float | None):
+        return value
+    return getattr(value, "__name__", repr(value))  # a class or function from a cell has a name

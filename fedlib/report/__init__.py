@@ -6,6 +6,6 @@ from fedlib.report.figures import Picture
 from fedlib.report.folder import Folder
 from fedlib.report.guide import Guide
 from fedlib.report.intervals import interval
-from fedlib.report.page import index_page
+from fedlib.report.page import folder_pages
 from fedlib.report.style import BANDS, DOTS, PALETTE, colour, palette, panels, plain, use_style
 from fedlib.report.tables import Table, setting

@@ -30,10 +30,15 @@ class Folder:
         """The notebook that made each result."""
         return {id: name for name, record in self.records.items() for id in record["outputs"]}
 
+    def has(self, name: str) -> bool:
+        """Whether a file is there, or is about to be."""
+        return name in self.pending or (self.path / name).is_file()
+
     def read(self, name: str) -> bytes:
-        """A file's bytes, or none if it is missing."""
-        path = self.path / name
-        return self.pending.get(name) or (path.read_bytes() if path.is_file() else b"")
+        """A file's bytes, which are empty if it is missing."""
+        if name in self.pending:
+            return self.pending[name]
+        return (self.path / name).read_bytes() if self.has(name) else b""
 
     def has_numbers(self, id: str) -> bool:
         """False for a figure that was kept without any."""
@@ -68,7 +73,9 @@ class Folder:
 
     def _changed_inputs(self, notebook: str) -> list[str]:
         record = self.records[notebook]
-        if "read" in record or "claims" not in record["outputs"] or not self.has_numbers("claims"):
+        lists_its_inputs = "read" in record
+        has_ledger = "claims" in record["outputs"] and self.has_numbers("claims")
+        if lists_its_inputs or not has_ledger:
             return record.get("stale", [])
         # The first release recorded no inputs, but its ledger names its tables.
         made = {id: self.records[name]["finished"] for id, name in self.outputs.items()}

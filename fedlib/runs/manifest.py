@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,8 @@ from fedlib.files import write_together
 FORMAT = 1
 _ORIGIN = ("profile", "parameters", "seeds", "data", "commit", "finished")
 
-Page = Callable[[Path, Mapping[str, Any], Mapping[str, bytes]], str]
-"""Makes index.html from the folder, its records and the files that are about to be written."""
+Pages = Callable[[Path, Mapping[str, Any], Mapping[str, bytes]], dict[str, bytes]]
+"""Makes the pages, by name, from the folder, its records and the files about to be written."""
 
 
 def read(out: Path) -> dict[str, Any]:
@@ -55,35 +54,49 @@ def add_record(
     notebook: str,
     record: dict[str, Any],
     files: Mapping[str, bytes],
-    page: Page,
+    pages: Pages,
     keep_earlier: bool,
 ) -> None:
     """Write a notebook's files and record.
 
     With `keep_earlier`, the outputs of its last run that this one did not make stay listed.
     """
-
-    def text(name: str) -> str:
-        with suppress(FileNotFoundError):
-            return (files.get(name) or (out / name).read_bytes()).decode()
-        return ""
-
     out.mkdir(parents=True, exist_ok=True)
     with FileLock(out / ".lock"):
         records = read(out)
         if keep_earlier and notebook in records:
             record = _merge(records[notebook], record)
         records = dict(sorted((records | {notebook: record}).items()))
-        made = origins(records)
-        for reader in (each for each in records.values() if each.get("read")):
-            now = {id: text(f"tables/{id}.csv") if id in made else "" for id in reader["read"]}
-            reader["stale"] = [id for id in now if table_checksum(now[id]) != reader["read"][id]]
+        _mark_stale(out, records, files)
         manifest = json.dumps({"format": FORMAT, "notebooks": records}, indent=1) + "\n"
-        index = {
-            "manifest.json": manifest.encode(),
-            "index.html": page(out, records, files).encode(),
-        }
-        write_together((out / name, content) for name, content in (index | dict(files)).items())
+        # Listed first, the manifest is moved in last, once all that it names is there.
+        contents = {"manifest.json": manifest.encode(), **pages(out, records, files), **files}
+        write_together((out / name, content) for name, content in contents.items())
+
+
+def rewrite_pages(out: Path, pages: Pages) -> list[Path]:
+    """Make a folder's pages again from its manifest and tables, and return their paths."""
+    with FileLock(out / ".lock"):
+        contents = {out / name: page for name, page in pages(out, read(out), {}).items()}
+        write_together(contents.items())
+    return list(contents)
+
+
+def _mark_stale(out: Path, records: dict[str, Any], files: Mapping[str, bytes]) -> None:
+    """In each record, list the tables that its notebook read and that have changed since."""
+    made = origins(records)
+
+    def checksum_now(id: str) -> str | None:
+        name = f"tables/{id}.csv"
+        if id in made and name in files:
+            return table_checksum(files[name].decode())
+        if id in made and (out / name).exists():
+            return table_checksum((out / name).read_bytes().decode())
+        return None
+
+    for record in records.values():
+        if inputs := record.get("read"):
+            record["stale"] = [id for id, then in inputs.items() if checksum_now(id) != then]
 
 
 def _origin(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,10 +104,14 @@ def _origin(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _merge(earlier: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
+    """A partial run's record, with the outputs of the earlier run that it did not make again."""
     old, new = earlier["outputs"], record["outputs"]
-    left = [id for id in old if not old[id].keys() <= new.get(id, {}).keys()]
-    if not left or not new:
-        return earlier if left else record
+    # An output is a table, a figure or both. It is left over if either was not made again.
+    left = [id for id in old if old[id].keys() - new.get(id, {}).keys()]
+    if not left:
+        return record
+    if not new:
+        return earlier
     return record | {
         "outputs": {id: old.get(id, {}) | new.get(id, {}) for id in old | new},
         "kept": {id: earlier.get("kept", {}).get(id, _origin(earlier)) for id in left},
