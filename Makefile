@@ -32,8 +32,9 @@ lint: setup
 setup:
 	@sh scripts/setup.sh "$(ENV)"
 
+# The server starts in the checkout: it cannot open a link to anything above its own folder.
 lab: setup
-	$(RUN) jupyterlab notebooks
+	$(RUN) jupyterlab --LabApp.default_url=/lab/tree/notebooks
 
 notebooks: setup
 	$(RUN) fedlib.cli reproduce --profile quick --keep-outputs $(ARGS)

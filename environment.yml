@@ -19,6 +19,7 @@ dependencies:
   - jupyterlab>=4.2
   - matplotlib>=3.9
   - mypy>=1.11
+  - mistune>=3.1
   - nbformat>=5.10
   - nbval>=0.11
   - numba>=0.61

@@ -55,8 +55,8 @@ def reproduce(
     """Run the notebooks, and write every table and figure."""
     _configure_kernels(scheduler)
     from fedlib.experiments.rerun import committed_copy, compare_folders
-    from fedlib.experiments.run import warn_if_stale
-    from fedlib.runs import copies, estimate, machine
+    from fedlib.experiments.run import pages, warn_if_stale
+    from fedlib.runs import copies, estimate, machine, manifest
     from fedlib.runs import reproduce as reproduction
     from fedlib.runs.parameters import parse_value
 
@@ -84,7 +84,11 @@ def reproduce(
             with suppress(InputError):  # they have no numbers in common
                 found = compare_folders(committed, folder, "the committed results")
                 click.echo(f"Against the committed {default.name} results:\n{found}", err=True)
-    click.echo(folder / "index.html")
+    # Only now is the last notebook's executed copy there for the pages to link to.
+    markdown, html = manifest.rewrite_pages(folder, pages)
+    click.echo(f"In JupyterLab, open {markdown} with Markdown Preview.", err=True)
+    click.echo("In a web browser, open:", err=True)
+    click.echo(html)
 
 
 @cli.command()

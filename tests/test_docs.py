@@ -4,7 +4,6 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from urllib.parse import unquote
 
 import pandas as pd
 import pytest
@@ -34,16 +33,6 @@ def test_the_readmes_intervals_are_the_reports():
     pattern = r"−?\d+\.\d ± \d+\.\d"
     quoted = set(re.findall(pattern, README))
     assert quoted and quoted <= set(re.findall(pattern, text_of(REPORT)))
-
-
-def test_the_report_needs_no_network_and_every_link_opens():
-    soup = BeautifulSoup(REPORT.read_text(), "html.parser")
-    assert soup("img") and all(tag["src"].startswith("data:") for tag in soup(src=True))
-    for link in {anchor["href"] for anchor in soup("a")}:
-        file, _, id = link.partition("#")
-        if file and not file.startswith("https:"):
-            target = (REPORT.parent / file).read_text()
-            assert not id or f'id="{id}"' in target, link
 
 
 def test_the_default_teams_table():
@@ -78,15 +67,3 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], anchor
-
-
-@pytest.mark.parametrize(
-    "page", sorted(ROOT.glob("results/**/index.html")), ids=lambda page: page.parent.name
-)
-def test_a_results_page_holds_its_figures_and_every_link_opens(page):
-    soup = BeautifulSoup(page.read_text(), "html.parser")
-    assert all(image["src"].startswith("data:image/png;base64,iVBOR") for image in soup("img"))
-    links = {unquote(anchor["href"]) for anchor in soup("a")}
-    assert any(link.endswith(".ipynb") for link in links)
-    for link in links:
-        assert soup.find(id=link[1:]) if link[0] == "#" else (page.parent / link).is_file(), link

@@ -14,7 +14,7 @@ from cells import Session, skip_rendering
 
 from fedlib.cli import cli
 from fedlib.experiments.rerun import compare_folders
-from fedlib.experiments.run import Run, page
+from fedlib.experiments.run import Run, pages
 from fedlib.runs import manifest
 from fedlib.runs.notebook import Notebook, all_notebooks
 
@@ -80,7 +80,7 @@ def test_the_released_notebooks_run_unchanged(name, tmp_path, monkeypatch):
 def test_the_page_and_compare_read_a_released_results_folder(tmp_path):
     """The folder holds three notebooks' records and tables, as the first release wrote them."""
     folder = RELEASED / "results"
-    html = " ".join(page(folder, manifest.read(folder), {}).split())
+    html = " ".join(pages(folder, manifest.read(folder), {})["index.html"].decode().split())
     assert "70.44 ± 17.64" in html and "The mixed rule is at least as good as DeDES_CV" in html
     changed = shutil.copytree(folder, tmp_path / "changed") / "tables" / "dedes_table9.csv"
     table = pd.read_csv(changed)
