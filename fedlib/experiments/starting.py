@@ -81,7 +81,7 @@ def start(
     if dry_run:
         dry_run.profile, dry_run.changes = changes.after, said
     else:
-        manifest.read(folder)  # a folder that cannot take the results should fail before training
+        manifest.check_usable(folder)
         sys.stderr.write(said)
     if kernel.is_ours():
         keep_freed_memory()

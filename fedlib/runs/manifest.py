@@ -13,6 +13,7 @@ from fedlib.files import write_together
 
 FORMAT = 1
 _ORIGIN = ("profile", "parameters", "seeds", "data", "commit", "finished")
+_COMMON_NAMES = ("index.html", "requirements.txt")  # we write these, and so do many other people
 
 Pages = Callable[[Path, Mapping[str, Any], Mapping[str, bytes]], dict[str, bytes]]
 """Makes the pages, by name, from the folder, its records and the files about to be written."""
@@ -33,6 +34,19 @@ def read(out: Path) -> dict[str, Any]:
     if written > FORMAT:
         raise InputError(f"{path} was written by a newer fedlib. Upgrade, or write elsewhere.")
     return notebooks
+
+
+def check_usable(out: Path) -> None:
+    """Refuse, before any training, a folder where the results would replace someone's files."""
+    taken = [name for name in _COMMON_NAMES if (out / name).exists()]
+    # The lock comes first, since a notebook that is writing here now has no manifest yet.
+    is_ours = (out / ".lock").exists() or (out / "manifest.json").exists()
+    if taken and not is_ours:
+        raise InputError(
+            f"{out} holds no results, but has a file {taken[0]}, which they would replace. "
+            "Choose a new or empty output folder."
+        )
+    read(out)
 
 
 def origins(records: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -53,7 +53,7 @@ def prepare(
 
 def reproduce(tasks: Sequence[Task], out: Path) -> None:
     """Execute the tasks, stopping at the first failure."""
-    manifest.read(out)  # a folder that cannot take the results should fail before training
+    manifest.check_usable(out)
     together = [task for task in tasks if not task.listing.alone]
     alone = [task for task in tasks if task.listing.alone]
     tasks = together + alone

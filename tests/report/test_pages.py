@@ -18,6 +18,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from fedlib import report
+from fedlib.errors import InputError
 from fedlib.experiments import start
 from fedlib.experiments.run import pages
 from fedlib.report import markup, readme
@@ -178,3 +179,11 @@ def test_any_text_stays_text_as_a_paragraph_a_heading_and_a_cell(text):
     page = f"{safe}\n\n## {safe}\n\n{markup.table([['a', 'b'], [safe, 'c']], labels=1)}\n"
     soup = BeautifulSoup(markup.html_of(page), "html.parser")
     assert [tag.get_text() for tag in (soup.p, soup.h2, soup.td)] == [" ".join(text.split())] * 3
+
+
+@pytest.mark.parametrize("name", ["requirements.txt", "index.html"])
+def test_a_folder_with_a_users_file_of_one_of_our_names_is_refused(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(InputError, match=f"has a file {name}, which they would replace"):
+        start("01_partitioning", out=tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
