@@ -26,21 +26,33 @@ from fedlib.runs.profile import Key, leaves, put, read_files, value_at
 
 _MARKETS = (*SETUPS, "enumeration", "sweeps")
 _SCALES = ("few", "many", "heatmap")
-_TRAINING = dict.fromkeys(MarketTraining.model_fields, ("training",))
+_IN_TRAINING = dict.fromkeys(MarketTraining.model_fields, ("training",))
+_THE_SECTION_ITSELF = ""
 
-# For each section, the places that hold a parameter's setting; "" is the section itself. Any other
-# parameter is the section's own setting of that name. A parameter goes to all of its places, so
-# that notebooks which are given the same ones still share their markets.
+# For each section, the places within it that hold a parameter's setting. For example, the parameter
+# `epochs` sets oneshot.training.epochs. Any other parameter is the section's own setting of that
+# name. A parameter goes to all of its places, so that notebooks which are given the same ones still
+# share their markets.
 PLACES: dict[str, dict[str, tuple[str, ...]]] = {
-    "oneshot": _TRAINING | {"m": SETUPS, "K": SETUPS, "model": _MARKETS, "partitions": _MARKETS},
-    "coverage": dict.fromkeys(("epochs", "test_images"), ("field.training",)),
-    "dense": _TRAINING | dict.fromkeys(vars(Recipe()), ("recipe",)),
+    "oneshot": {
+        **_IN_TRAINING,
+        "m": SETUPS,
+        "K": SETUPS,
+        "model": _MARKETS,
+        "partitions": _MARKETS,
+    },
+    "coverage": {"epochs": ("field.training",), "test_images": ("field.training",)},
+    "dense": {**_IN_TRAINING, **dict.fromkeys(vars(Recipe()), ("recipe",))},
     "privacy": dict.fromkeys(Watermark.model_fields, ("watermark",)),
     "protocols": {},
-    "personal": dict.fromkeys(FederationSetup.model_fields, _SCALES)
-    | {"methods": ("", *_SCALES), "partitions": ("", "tuning", *_SCALES)},
+    "personal": {
+        **dict.fromkeys(FederationSetup.model_fields, _SCALES),
+        "methods": (_THE_SECTION_ITSELF, *_SCALES),
+        "partitions": (_THE_SECTION_ITSELF, "tuning", *_SCALES),
+    },
 }
-# A subject is a top-level section. These names, unlike "oneshot.main", do not spell theirs out.
+# A subject is a top-level section. A notebook's name for what it reads usually begins with its
+# subject, as "oneshot.main" does. These names are the exceptions.
 _OTHER_SUBJECTS = {
     "partitions": ["oneshot"],
     "plug-ins.main": ["oneshot"],
@@ -59,7 +71,8 @@ def load_profile(name: str | Path | None = None, dataset: str | None = None) -> 
     Give the `dataset` that will replace the profile's, since a file may have a rate for it.
     """
     label, (settings, *extensions) = read_files(name)
-    states_rate = ("personal", "lr") in leaves(extensions[-1] if extensions else settings)
+    last_file = extensions[-1] if extensions else settings
+    states_rate = ("personal", "lr") in leaves(last_file)
     for extension in extensions:
         _change(settings, leaves(extension), dataset)
     source = f"Profile {name or label}"
@@ -74,11 +87,13 @@ def load_profile(name: str | Path | None = None, dataset: str | None = None) -> 
 
 def subjects_of(sections: Iterable[str]) -> list[str]:
     """The profile's top-level sections behind names such as "dense" and "oneshot.ensembles"."""
-    behind = (_OTHER_SUBJECTS.get(name, [name.partition(".")[0]]) for name in sections)
-    subjects = dict.fromkeys(subject for each in behind for subject in each)
+    subjects: list[str] = []
+    for name in sections:
+        first_word = name.partition(".")[0]
+        subjects += _OTHER_SUBJECTS.get(name, [first_word])
     for subject in subjects:
         choose("section", subject, PLACES)
-    return list(subjects)
+    return list(dict.fromkeys(subjects))  # each once, in order
 
 
 def override(profile: Profile, sections: Collection[str], values: Mapping[str, Any]) -> Profile:
@@ -94,6 +109,7 @@ def override(profile: Profile, sections: Collection[str], values: Mapping[str, A
     changes: dict[Key, Any] = {}
     for name, value in values.items():
         for key in keys_of(name, settings, subjects):
+            # A single number of `seeds` is a count, so it must not become a list of one seed.
             takes_a_list = isinstance(value_at(settings, key), tuple) and name != "seeds"
             changes |= leaves(as_list(value) if takes_a_list else value, key=key)
     team_size = None
@@ -106,9 +122,12 @@ def override(profile: Profile, sections: Collection[str], values: Mapping[str, A
 
     named = {word for section in sections for word in section.split(".")}
     used = [name for name in SETUPS if "oneshot" in sections or name in named]
-    oneshot = changed.oneshot.with_team_size(team_size if used else None, used)
+    if not used:  # this notebook picks no team of K
+        team_size = None
+    oneshot = changed.oneshot.with_team_size(team_size, used)
     if ("coverage", "K") in changes:
-        check_team_size(max(changed.coverage.K), oneshot.sizes(oneshot.main)[0])
+        m, _ = oneshot.sizes(oneshot.main)
+        check_team_size(max(changed.coverage.K), m)
     # Only notebooks that name a setup study the markets; the others borrow a few settings.
     of_markets = any(name.startswith("oneshot.") for name in sections)
     seeds = changed.seeds_of(oneshot) if of_markets else changed.seeds
@@ -120,14 +139,18 @@ def keys_of(name: str, settings: Mapping[str, Any], subjects: Collection[str]) -
     if name in ("dataset", "seeds"):
         return [(name,)]
     if "." in name:
+        if "personal" not in subjects:
+            return []
         method, _, setting = name.rpartition(".")
-        return [("personal", "fixed", method, setting)] if "personal" in subjects else []
-    if name == "K" and "coverage" in subjects:  # which tries several
+        return [("personal", "fixed", method, setting)]
+    if name == "K" and "coverage" in subjects:  # Coverage has its own list of team sizes
         return [("coverage", "K")]
     keys: list[Key] = []
     for section in subjects:
-        for place in PLACES[section].get(name, [""]):
-            holder: Key = (section, *filter(None, place.split(".")))
+        for place in PLACES[section].get(name, [_THE_SECTION_ITSELF]):
+            holder: Key = (section,)
+            if place != _THE_SECTION_ITSELF:
+                holder = (section, *place.split("."))
             found = value_at(settings, holder)
             if isinstance(found, tuple):  # the rows of a table
                 keys += [(*holder, row, name) for row in range(len(found))]
@@ -150,11 +173,14 @@ def hidden_by(key: Key, settings: Mapping[str, Any], dataset: str | None = None)
             return own_rates + [other for other in present if other[:2] == ("personal", "rates")]
         case ("personal", "rates", named):
             used = dataset or value_at(settings, ("personal", "dataset")) or settings.get("dataset")
-            return own_rates if as_list(used) == [named] else []
+            # The methods' own rates serve every dataset, so they stay if another is run too.
+            is_the_only_dataset = as_list(used) == [named]
+            return own_rates if is_the_only_dataset else []
         case ("personal", "fixed", method, setting):
             tuned = [other for other in of_methods if other[2:] == ("tuned", method, setting)]
-            if (method, setting) == ("pfedla", "hyper_lr"):
-                tuned += [other for other in present if other == ("personal", "heatmap_rate")]
+            heatmap_rate = ("personal", "heatmap_rate")
+            if (method, setting) == ("pfedla", "hyper_lr") and heatmap_rate in present:
+                tuned.append(heatmap_rate)
             return tuned
     return []
 
@@ -172,7 +198,8 @@ def _change(
 ) -> None:
     """Remove what would hide the new values, and then put them in."""
     dataset = dataset or changes.get(("dataset",))
-    for *holder, name in {old for key in changes for old in hidden_by(key, settings, dataset)}:
+    in_the_way = {old for key in changes for old in hidden_by(key, settings, dataset)}
+    for *holder, name in in_the_way:
         del value_at(settings, tuple(holder))[name]
     for key, value in changes.items():
         put(settings, key, value)
@@ -190,4 +217,7 @@ def _in_words(key: Key, value: Any) -> str | None:
             return f"lr = {value} for every method"
         case ("personal", "rates", dataset):
             return f"lr = {value} on {dataset}"
-    return f"{short_name(str(key[-2]))}'s {key[-1]}" if _is_method_setting(key) else None
+    if not _is_method_setting(key):
+        return None
+    method, setting = key[-2:]
+    return f"{short_name(str(method))}'s {setting}"

@@ -1,4 +1,6 @@
-# The published settings, which are also the sections' defaults. Needs a GPU.
+# The published settings. This needs a GPU. DeDES's and DENSE's training settings are left out,
+# because the published ones are those keys' defaults.
+# docs/profiles.md explains every key.
 format: 1
 dataset: fashion-mnist
 seeds: [0, 1, 2]
@@ -44,7 +46,8 @@ personal:
   readings: [pfedla-topm, pfedla-uploads]
   lr: 0.005
   rates: {cifar10: 0.01, cifar100: 0.01}
-  # Unpublished. Notebook 09 infers Fashion-MNIST's from Local's row; see docs/departures.md.
+  # The paper does not say how many images a client has. Notebook 09 infers it for Fashion-MNIST,
+  # from the published accuracy of training alone. See docs/departures.md.
   client_images: {emnist-digits: 100, fashion-mnist: 100, cifar10: 300, cifar100: 300}
   calibration: [35, 70, 140, 280]
   origin: >-
@@ -73,8 +76,8 @@ personal:
     rounds: 2500
     epochs: 20
     evaluations: 50
-    # As with 10 clients. The hypernetwork has the same rate per mixed model, since a logit's
-    # gradient is proportional to its weight.
+    # These were tuned with 10 clients. Where 100 models are mixed, hyper_lr is ten times as high:
+    # each weight is then a tenth as large, and so is the gradient of its logit.
     tuned:
       pfedla: {hyper_lr: 15.0}
       heurpfedla: {hyper_lr: 15.0}
@@ -92,14 +95,16 @@ personal:
     tuned:
       pfedla: {hyper_lr: 1.5}
 
-# Ours. Higher rates cover the published schedule's ground in far fewer epochs, and notebook 17
-# checks where they end. Local's clients never meet, so all can train at once. Per-FedAvg gets
-# twice FedAvg's rounds, since each of its updates takes two batches.
+# This section is ours, not the paper's.
+# - Higher learning rates get as far as the published schedule in far fewer epochs. Notebook 17
+#   checks that they end at a like accuracy.
+# - Local's clients never exchange anything, so all of them train in every round.
+# - Per-FedAvg gets twice FedAvg's rounds, since each of its updates takes two batches.
 protocols:
   swapped: mnist
   pool: 70
   pools: [40, 50, 70, 100, 150]
-  sizes: [192, 416]   # 100 disjoint clients can have no more
+  sizes: [192, 416]   # the dataset is too small to give 100 clients more, if they share none
   schedules:
     - {clients: 10, method: fedavg, rounds: 300, rounds_if_larger: 100, settings: {lr: 0.1}}
     - {clients: 10, method: local, rounds: 60, rounds_if_larger: 30, settings: {lr: 0.1}}

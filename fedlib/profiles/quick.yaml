@@ -1,4 +1,5 @@
-# Every table and figure, small: about 7 minutes on 2 cores. It illustrates, and is no evidence.
+# Makes every table and figure in minutes. The runs are too small to draw conclusions from.
+# docs/profiles.md explains every key.
 format: 1
 dataset: fashion-mnist
 seeds: [0, 1, 2]

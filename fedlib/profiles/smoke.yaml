@@ -1,4 +1,5 @@
-# Every notebook in seconds, offline, for tests. Its numbers mean nothing.
+# Runs each notebook in seconds and offline, for tests. Its numbers mean nothing.
+# docs/profiles.md explains every key.
 format: 1
 dataset: digits
 seeds: [0]

@@ -1,4 +1,6 @@
-# More seeds, m = 100 and longer training: the committed evidence, within 5 hours on 2 cores.
+# The runs behind results/standard: small networks, but 100 clients, more seeds and longer training
+# than under quick. They take hours on 2 cores.
+# docs/profiles.md explains every key.
 format: 1
 dataset: fashion-mnist
 seeds: [0, 1, 2]

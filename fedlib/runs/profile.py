@@ -27,14 +27,21 @@ Key = tuple[Any, ...]
 
 
 class Section(BaseModel):
-    """Frozen, validated settings. An unknown name is an error."""
+    """Frozen, validated settings. An unknown name is an error.
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    The text under each field is its entry in docs/profiles.md, which scripts/profile_keys.py makes.
+    """
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
     @model_validator(mode="before")
     @classmethod
     def _known_names(cls, given: Any) -> Any:
-        for name in given if isinstance(given, dict) else ():
+        if not isinstance(given, dict):
+            return given
+        for name in given:
             if name not in cls.model_fields:
                 raise unknown("setting", name, cls.model_fields)
         return given
@@ -52,11 +59,17 @@ class BaseProfile(Section):
     """What every profile has. A subclass adds a `Section` for each subject."""
 
     format: Literal[1] = 1
-    name: str
+    """The version of the profile's file format. There is only one so far."""
+    name: str = Field(json_schema_extra={"readOnly": True})
+    """Names the results folder. It is taken from the file's name, whatever the file says."""
     dataset: str
+    """A dataset's name, or the path of an `.npz` file. A section may name another for itself."""
     seeds: tuple[Annotated[int, Field(ge=0)], ...] = Field(min_length=1, max_length=_MOST_SEEDS)
+    """Each experiment is repeated once for each of these random seeds, which must differ. A single
+    number is a count, so `3` means `[0, 1, 2]`."""
     notebooks: tuple[str, ...] = ()
-    """Those that `reproduce` runs unless others are asked for. By default, all."""
+    """The notebooks that `fedlib reproduce` runs without `--only`, such as `[09_pfedla]`. An empty
+    list means all the numbered ones."""
 
     @field_validator("seeds", mode="before")
     @classmethod
@@ -65,9 +78,11 @@ class BaseProfile(Section):
             return seeds.strip(",").split(",")
         if isinstance(seeds, str) and seeds.isdecimal():
             seeds = int(seeds)
-        if type(seeds) is int and not 0 < seeds <= _MOST_SEEDS:
+        if type(seeds) is not int:  # `isinstance` would take True for a count
+            return seeds
+        if not 0 < seeds <= _MOST_SEEDS:
             raise ValueError(f"Give a count from 1 to {_MOST_SEEDS}, or a list such as [{seeds}]")
-        return range(seeds) if type(seeds) is int else seeds
+        return range(seeds)
 
     @field_validator("seeds")
     @classmethod
@@ -106,15 +121,21 @@ def read_files(name: str | Path | None = None) -> tuple[str, list[dict[str, Any]
 def read_profile(name: str | Path | None = None) -> dict[str, Any]:
     """A profile's `name` and its other single values, such as `dataset`."""
     label, files = read_files(name)
-    return {key: value for file in files for key, value in file.items()} | {"name": label}
+    settings: dict[str, Any] = {}
+    for file in files:
+        settings.update(file)
+    settings["name"] = label
+    return settings
 
 
 def users_keys(name: str | Path | None = None) -> tuple[str | None, list[Key]]:
     """The built-in profile that this one extends, if any, and the keys that it then sets."""
     files = _read(_or_default(name), Path(), ())
     built_in = [source for source, _ in files if source in NAMES]
-    keys = [key for _, settings in files[len(built_in) :] for key in leaves(settings)]
-    return (built_in[-1] if built_in else None), list(dict.fromkeys(keys))
+    extended = built_in[-1] if built_in else None
+    users_files = files[len(built_in) :]  # the built-in ones come first
+    keys = [key for _, settings in users_files for key in leaves(settings)]
+    return extended, list(dict.fromkeys(keys))
 
 
 def _or_default(name: str | Path | None) -> str:
@@ -122,6 +143,7 @@ def _or_default(name: str | Path | None) -> str:
 
 
 def _read(name: str, beside: Path, seen: tuple[Path, ...]) -> list[tuple[str, dict[str, Any]]]:
+    """The name and settings of each file that this one extends, and lastly its own."""
     path = FOLDER / f"{name}.yaml" if name in NAMES else beside / Path(name).expanduser()
     if not path.suffix and not path.is_file():
         raise unknown("profile", name, [*NAMES, "or the path of a YAML file"])
@@ -137,18 +159,28 @@ def _unshared(value: Any) -> Any:
     """A copy in which a change of one place changes no other, as it would after a YAML alias."""
     if isinstance(value, dict):
         return {name: _unshared(item) for name, item in value.items()}
-    return [_unshared(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_unshared(item) for item in value]
+    return value
 
 
 def leaves(settings: Any, rows: bool = False, key: Key = ()) -> dict[Key, Any]:
     """Every value under its key. With `rows`, a list of sections is opened too."""
-    if isinstance(settings, dict) and (settings or not key):
+    is_empty_section = bool(key) and isinstance(settings, dict) and not settings
+    if isinstance(settings, dict) and not is_empty_section:
         items = list(settings.items())
-    elif rows and isinstance(settings, list | tuple) and settings and isinstance(settings[0], dict):
+    elif rows and _is_list_of_sections(settings):
         items = list(enumerate(settings))
     else:
         return {key: settings}
-    return {k: v for name, item in items for k, v in leaves(item, rows, (*key, name)).items()}
+    found: dict[Key, Any] = {}
+    for name, item in items:
+        found.update(leaves(item, rows, (*key, name)))
+    return found
+
+
+def _is_list_of_sections(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], dict)
 
 
 def value_at(settings: Any, key: Key) -> Any:
@@ -168,5 +200,6 @@ def put(settings: Any, key: Key, value: Any) -> None:
         if isinstance(settings, dict) and not isinstance(settings.get(step), dict | tuple):
             settings[step] = {}
         settings = settings[step]
-    if not (value == {} and isinstance(settings.get(name), dict)):
+    would_erase_a_section = value == {} and isinstance(settings.get(name), dict)
+    if not would_erase_a_section:
         settings[name] = value

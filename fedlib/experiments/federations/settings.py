@@ -41,96 +41,144 @@ MethodName = Annotated[
     PlainSerializer(lambda name: getattr(name, "__name__", name), when_used="json"),
 ]
 ByMethod = Annotated[dict[str, dict[str, Any]], AfterValidator(_valid)]
-NOT_TUNED, BY_HAND = "Settings are not tuned.", "Set by hand:"
+NOT_TUNED = "Settings are not tuned."
+BY_HAND = "Set by hand:"
 COMPARED = (
-    *("pfedla", "heurpfedla", "pfedla-auto", "local", "fedavg", "fedavg-ft", "per-fedavg"),
-    *("per-fedavg-hf", "pfedme", "pfedhn", "fedbn", "fedrep", "fedfomo"),
+    "pfedla",
+    "heurpfedla",
+    "pfedla-auto",
+    "local",
+    "fedavg",
+    "fedavg-ft",
+    "per-fedavg",
+    "per-fedavg-hf",
+    "pfedme",
+    "pfedhn",
+    "fedbn",
+    "fedrep",
+    "fedfomo",
 )
 
 
 class FederationSetup(Section):
-    """The size and schedule of a federation."""
+    """A scale: how large a federation is, and how long it trains."""
 
     clients: Annotated[int, Field(ge=2)]
+    """The number of clients."""
     participation: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of the clients that is drawn to train in each round."""
     rounds: PositiveInt
+    """The number of rounds."""
     epochs: PositiveInt = 1
+    """The passes that a client makes over its training images in one round."""
     samples: PositiveInt | None = None
-    """Images per client, before the 60/10/30 split. None deals out the whole dataset."""
+    """The mean number of images that a client gets, before some are set aside for validation and
+    testing. `null` follows `personal.client_images`, or else deals out the whole dataset."""
     train: Annotated[int, Field(ge=2)] | None = None
-    """A cap on each client's training images."""
+    """The most images that a client trains on, so that a cheap run can still have many test
+    images. `null` sets no limit."""
     alpha: PositiveFloat = ALPHA
-    """The Dirichlet partitions' concentration."""
+    """α, which sets how uneven the partitions `iid-dq` and `noniid-lds` are. Lower is more
+    uneven."""
     evaluations: PositiveInt = 10
-    """Points on a curve."""
+    """How often the clients are tested, at evenly spaced rounds. Each test is a point on a
+    curve."""
     tuned: ByMethod = Field(default_factory=dict)
-    """What `fedlib tune` chose at this scale."""
+    """Each method's settings at this scale, such as `{local: {lr: 0.1}}`. `fedlib tune` writes
+    these."""
     methods: tuple[MethodName, ...] = ()
-    """These and `partitions` replace the section's, at a scale where all would take too long."""
+    """The methods to compare at this scale, if all would take too long. An empty list takes
+    `personal.methods`. Notebook 10 does not read it."""
     partitions: tuple[Partition, ...] = ()
+    """The partitions to compare them on at this scale. An empty list takes `personal.partitions`.
+    Notebook 10 does not read it."""
     seed_count: SeedCount | None = None
-    """Seeds from 0 up, in place of the profile's."""
+    """Use this many seeds, counted from 0, at this scale. `null` takes the profile's `seeds`."""
 
 
 class Tuning(Section):
-    """The federations whose validation data `fedlib tune` uses."""
+    """The federations on whose validation images `fedlib tune` chooses settings."""
 
     partitions: tuple[Partition, ...] = ()
-    """By default, those that are reported."""
+    """The partitions to tune on. An empty list takes those on which the methods are compared."""
     seeds: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] = (100,)
+    """The seeds to tune with. Keep them apart from the seeds whose results you report."""
 
 
 class PersonalSection(Section):
-    """Within one file, the narrower of a method's settings wins: `tuned`, `fixed`, `rates`, `lr`.
-
-    A file that extends it, or a parameter, wins over all of them.
-    """
+    """pFedLA and its rivals. A learning rate can be written under `tuned`, `fixed`, `rates` and
+    `lr`, and within one file the first of those wins. A file that extends it, or a parameter, wins
+    over all four."""
 
     dataset: tuple[str, ...] = ()
-    """A panel for each. By default, the profile's dataset."""
+    """The datasets, each of which gets its own panel in a figure. An empty list takes the one at
+    the top of the profile."""
     model: Annotated[str, AfterValidator(_known_model)] = "lenet"
+    """The architecture that all clients use."""
     batch_size: Annotated[int, Field(ge=2)] = 32
+    """Images in one step of SGD."""
     partitions: Partitions = ("split1", "split2")
+    """The ways of dealing the data out to the clients."""
     methods: Annotated[tuple[MethodName, ...], Field(min_length=1)] = COMPARED
+    """The methods that notebook 09 compares. Name your own as `file.py:Name`."""
     readings: tuple[MethodName, ...] = ()
-    """Other readings of pFedLA, which run beside it where only some clients take part."""
+    """Methods that run beside `pfedla` wherever only some clients take part in a round. The paper
+    does not say whose models are then mixed, and `pfedla-topm` and `pfedla-uploads` are two other
+    ways to read it."""
     lr: PositiveFloat = 0.1
+    """The clients' learning rate, for every method."""
     rates: dict[str, PositiveFloat] = Field(default_factory=dict)
-    """By dataset, where it differs from `lr`."""
+    """The learning rate for each dataset that needs another than `lr`, such as
+    `{cifar10: 0.01}`."""
     client_images: dict[str, Annotated[int, Field(ge=10)]] = Field(default_factory=dict)
-    """By dataset, a client's images at any scale that sets no `samples`, split 70/30 as published.
-    Its validation images come on top."""
+    """A client's images for each dataset, such as `{cifar10: 300}`, at any scale that sets no
+    `samples`. As in the paper, 70% train and 30% test. Validation images come on top."""
     fixed: ByMethod = Field(default_factory=dict)
+    """Each method's settings at every scale, such as `{ditto: {lam: 1}}`."""
     origin: str = NOT_TUNED
-    """Where the methods' settings come from. Captions repeat it."""
+    """A sentence on how the methods' settings were chosen, which captions repeat."""
     few: FederationSetup | None = None
-    """Figures 2 and 4, and the sweep of HeurpFedLA's k."""
+    """The small federation of notebook 09 (Figures 2 and 4). `null` leaves it out."""
     many: FederationSetup | None = None
-    """Figures 3 and 5, and Table 1."""
+    """The large federation of notebook 09 (Figures 3 and 5). `null` leaves it out."""
     heatmap: FederationSetup
+    """The federation whose mixing weights notebook 10 draws (Figure 6)."""
     heatmap_rate: PositiveFloat | None = None
-    """Figure 6's η_h, in place of a tuned one that would leave only a diagonal to look at."""
+    """pFedLA's `hyper_lr` in notebook 10. The tuned value can give each client nearly all its
+    weight, which leaves nothing to see of its peers. `null` takes the tuned value."""
     calibration: tuple[Annotated[int, Field(ge=2)], ...] = ()
-    """The training images a client at which Local is set beside its published accuracy."""
+    """Numbers of training images for a client. Notebook 09 trains clients alone at each, to infer
+    how many the paper's clients had. An empty list leaves that out."""
     M: tuple[PositiveInt, ...] = (4, 5, 7, 9)
+    """The numbers of clients that `pfedla-topm` mixes in notebook 09's Table 1, at the scale `many`
+    under `split1`. An empty list leaves that out."""
     k: tuple[NonNegativeInt, ...] = (0, 1, 2, 3, 4, 5)
+    """The numbers of layers that a `heurpfedla` client keeps for itself in notebook 09, at the
+    scale `few` under `split1`. An empty list leaves that out."""
     tuning: Tuning = Tuning()
+    """The data that `fedlib tune` uses."""
 
     def methods_at(self, setup: FederationSetup) -> list[Any]:
         """The methods that are compared at one scale."""
-        names = setup.methods or self.methods
-        readings = self.readings if "pfedla" in names and setup.participation < 1 else ()
-        return list(dict.fromkeys([*names, *readings]))
+        names = list(setup.methods or self.methods)
+        if "pfedla" in names and setup.participation < 1:
+            names += self.readings
+        return list(dict.fromkeys(names))  # each once, in order
+
+    def _compared_scales(self) -> list[FederationSetup]:
+        return [setup for setup in (self.few, self.many) if setup is not None]
 
     def origin_of_compared(self) -> str:
         """`origin`, and which of the compared methods it is not true of."""
         untuned = dict.fromkeys(
             make_method(name).label
-            for setup in filter(None, (self.few, self.many))
+            for setup in self._compared_scales()
             for name in self.methods_at(setup)
             if setup.tuned and name not in setup.tuned
         )
-        return f"{self.origin} Not tuned: {', '.join(untuned)}." if untuned else self.origin
+        if not untuned:
+            return self.origin
+        return f"{self.origin} Not tuned: {', '.join(untuned)}."
 
     def set_by_hand(self) -> str:
         """The end of `origin`, which names the settings that the user gave. It may be empty."""
@@ -139,13 +187,14 @@ class PersonalSection(Section):
 
     def has_own_rate(self, setup: FederationSetup, name: Any) -> bool:
         """Whether `lr` and `rates` are hidden for this method at this scale."""
-        return "lr" in self.fixed.get(name, {}) | setup.tuned.get(name, {})
+        return "lr" in self.fixed.get(name, {}) or "lr" in setup.tuned.get(name, {})
 
     def every_method_has_a_rate(self) -> bool:
         """Whether methods are compared, and `lr` is hidden for all of them."""
-        setups = filter(None, (self.few, self.many))
         own = [
-            self.has_own_rate(setup, name) for setup in setups for name in self.methods_at(setup)
+            self.has_own_rate(setup, name)
+            for setup in self._compared_scales()
+            for name in self.methods_at(setup)
         ]
         return bool(own) and all(own)
 
@@ -155,36 +204,52 @@ class PersonalSection(Section):
 
 
 class Schedule(Section):
-    """How notebook 17 runs one method at one scale, with one local epoch a round."""
+    """How notebook 17 runs one method on one size of federation. A client trains for one epoch in
+    each round."""
 
     clients: Annotated[int, Field(ge=2)]
+    """The number of clients."""
     participation: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of the clients that is drawn to train in each round."""
     method: MethodName
+    """The method."""
     settings: dict[str, Any]
+    """The method's settings, such as `{lr: 0.1}`."""
     rounds: PositiveInt
+    """The number of rounds."""
     rounds_if_larger: PositiveInt
-    """A larger client's epoch has more steps, so it needs fewer."""
+    """The number of rounds under the protocol with larger clients. Their epochs have more steps,
+    so they need fewer."""
 
 
 class ProtocolSection(Section):
-    """The candidates for the published protocol. Without `schedules`, none is run."""
+    """A protocol is a way in which pFedLA's authors may have set up their experiment. Notebook 17
+    tries several, to see which would give the published accuracies."""
 
     schedules: tuple[Schedule, ...] = ()
-    """The free values are fitted on the first."""
+    """The runs to make under each protocol. `pools` and `sizes` are tried on the first alone. With
+    an empty list, nothing is trained."""
     made_for: str = "fashion-mnist"
-    """The sizes here suit one dataset. With any other, none is run."""
+    """The dataset that the sizes below suit. If the profile has another, nothing is trained."""
     images: Annotated[int, Field(ge=10)] = 100
-    """A client's, split 70/30."""
+    """A client's images, of which 70% train and 30% test."""
     pool: PositiveInt = 50
-    """Images a class in the shared pool: the one of `pools` that fits best."""
+    """Under one protocol all clients draw their images from one small pool, and so share some.
+    This is the pool's number of images of each class. Give the best of `pools`."""
     pools: tuple[PositiveInt, ...] = ()
+    """Values of `pool` to try, to see which comes nearest to the published accuracies."""
     larger: Annotated[int, Field(ge=6)] = 416
-    """A larger client's training images: the one of `sizes` that fits best."""
+    """Under another protocol the clients have more data. This is their number of training images.
+    Give the best of `sizes`."""
     sizes: tuple[Annotated[int, Field(ge=6)], ...] = ()
+    """Values of `larger` to try, to see which comes nearest to the published accuracies."""
     swapped: str | None = None
-    """The dataset that may have been loaded in place of the named one."""
+    """A dataset that may have been loaded in place of the named one. `null` leaves that protocol
+    out."""
 
 
 class FederationProfile(BaseProfile):
     personal: PersonalSection
+    """pFedLA's experiments, in notebooks 09 and 10."""
     protocols: ProtocolSection = ProtocolSection()
+    """Other ways in which pFedLA's experiment may have been run, in notebook 17."""

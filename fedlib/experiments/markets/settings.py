@@ -57,52 +57,90 @@ def _loadable(name: str) -> str:
 Models = Annotated[tuple[str, ...], Field(min_length=1), AfterValidator(_known)]
 
 
+# `market_job` passes these on by name, so each must be a field of `MarketJob` too.
 class MarketTraining(Section):
-    """How every market is trained and kept. These are `MarketJob`'s fields."""
+    """How the clients of a market train, and what is kept of their models."""
 
     epochs: PositiveInt = 200
+    """Passes over a client's training images. The client uploads its model from the epoch that
+    was most accurate on its validation images."""
     batch_size: Annotated[int, Field(ge=2)] = 128
+    """Images in one step of SGD."""
     lr: Positive = 0.1
+    """The learning rate of the first epoch. It then falls towards zero along a cosine."""
     momentum: Annotated[Rate, Field(lt=1)] = 0.9
+    """SGD's momentum."""
     weight_decay: Rate = 5e-4
+    """SGD's weight decay."""
     samples: PositiveInt | None = None
+    """The mean number of images that a client gets, before some are set aside for validation and
+    testing. `null` deals out the whole dataset."""
     least: PositiveInt | None = None
+    """The fewest images that a client may get. `null` takes the partition's own minimum."""
     test_images: PositiveInt | None = None
-    validation_images: NonNegativeInt | None = None  # only the grid search's markets predict any
-    probabilities: bool = False  # `main`'s markets always keep them, for Coverage's vote
+    """Teams are tested on all clients' test images together. This keeps only so many of them,
+    drawn at random, and `null` keeps all."""
+    validation_images: NonNegativeInt | None = None
+    """The same limit for the clients' validation images together. Only notebook 03's search for
+    DeDES's settings and DENSE's learning curve use that set."""
+    probabilities: bool = False
+    """Whether to keep each model's class probabilities as well as its answers. Every vote but
+    DeDES's needs them, so the markets of `oneshot.main` and `coverage.field` always keep them."""
     checkpoints: bool = True
+    """Whether to keep each model's weights in a file. `false` saves disk, and keeps only the
+    answers and the layers that selection reads. Notebooks 07 and 12 always keep the files."""
     alpha: Positive = ALPHA
-    loss: Annotated[str, AfterValidator(_loadable)] | None = None  # `file.py:function`
+    """α, which sets how uneven the partitions `iid-dq` and `noniid-lds` are. Lower is more
+    uneven."""
+    loss: Annotated[str, AfterValidator(_loadable)] | None = None
+    """A training loss of your own, as `file.py:function`. `null` is cross-entropy."""
 
 
 class MarketSetup(Section):
-    """A row of a table: one market for each partition and seed, and the size of its teams."""
+    """A setup says which markets to train: one for each of its partitions and each seed."""
 
     dataset: str | None = None
-    model: Models = ("lenet",)  # several make a mixed market
-    m: Annotated[int, Field(ge=2)] | None = None  # None: as in `main`
-    K: PositiveInt | None = None  # None: half of m
+    """The dataset. `null` takes the one at the top of the profile."""
+    model: Models = ("lenet",)
+    """The clients' architecture. If you list several, the clients take them in turn."""
+    m: Annotated[int, Field(ge=2)] | None = None
+    """The number of clients, and so of models. `null` takes `oneshot.main.m`, which must be
+    given."""
+    K: PositiveInt | None = None
+    """The number of models in a team, at most `m`. `null` is half of `m`, rounded down."""
     partitions: Partitions = PARTITIONS
+    """The ways of dealing the data out to the clients."""
 
 
 class ClientSweep(Section):
-    """The same amount of data dealt to different numbers of clients, with K = m / 2."""
+    """The same amount of data is dealt to different numbers of clients. A team is half of them."""
 
     dataset: str | None = None
-    model: Models = ("lenet",)  # here each has markets of its own
+    """The dataset. `null` takes the one at the top of the profile."""
+    model: Models = ("lenet",)
+    """The architectures. Here they are not mixed: each gets markets of its own."""
     clients: Annotated[tuple[Annotated[int, Field(ge=2)], ...], Field(min_length=1)]
+    """The numbers of clients to try."""
     partitions: Partitions = PARTITIONS
+    """The ways of dealing the data out to the clients."""
 
 
 class Enumeration(Section):
-    """Table 7's market, small enough to try every team. Overriding m or K leaves it alone."""
+    """A market so small that every possible team can be tried. The parameters `m` and `K` leave
+    it alone."""
 
     dataset: str | None = None
+    """The dataset. `null` takes the one at the top of the profile."""
     model: Models = ("lenet",)
+    """The clients' architecture. If you list several, the clients take them in turn."""
     clients: Annotated[int, Field(ge=2, le=MOST_ENUMERATED)] = 10
+    """The number of clients. Each one more doubles the number of teams."""
     members: PositiveInt = 5
+    """The number of models that DeDES and its rivals pick, at most `clients`."""
     partitions: Partitions = ("noniid-lds",)
-    seed_count: SeedCount | None = None  # seeds from 0 up, in place of the section's
+    """The ways of dealing the data out to the clients."""
+    seed_count: SeedCount | None = None
+    """Use this many seeds, counted from 0. `null` takes the seeds of the other markets."""
 
     def setup(self) -> MarketSetup:
         common = self.model_dump(include={"dataset", "model", "partitions"})
@@ -110,25 +148,49 @@ class Enumeration(Section):
 
 
 class OneshotSection(Section):
-    """An experiment whose setup is left out uses the `main` markets."""
+    """The markets of DeDES's experiments. An experiment whose setup is `null` or an empty list
+    uses the `main` markets."""
 
     training: MarketTraining = MarketTraining()
-    main: MarketSetup  # notebooks 02 and 05
-    filtering: MarketSetup | None = None  # Figure 1, Table 9, the grid search
-    layers: MarketSetup | None = None  # Figure 4
-    reductions: MarketSetup | None = None  # Figure 5
-    clusterings: MarketSetup | None = None  # Table 10
-    team_sizes: MarketSetup | None = None  # Figure 3
-    shared_start: MarketSetup | None = None  # the control with one initial model for all
-    ensembles: tuple[MarketSetup, ...] = ()  # Table 6
-    timing: tuple[MarketSetup, ...] = ()  # Tables 2 to 4
+    """How the clients of all these markets train."""
+    main: MarketSetup
+    """The markets of notebooks 02, 05 and 11."""
+    filtering: MarketSetup | None = None
+    """The markets on which notebook 03 drops weak models and searches for DeDES's settings
+    (Figure 1 and Table 9)."""
+    layers: MarketSetup | None = None
+    """The markets on which notebook 04 asks which layer best describes a model (Figure 4)."""
+    reductions: MarketSetup | None = None
+    """The markets on which notebook 04 compares ways to shorten that description (Figure 5)."""
+    clusterings: MarketSetup | None = None
+    """The markets on which notebook 05 compares clustering algorithms (Table 10)."""
+    team_sizes: MarketSetup | None = None
+    """The markets on which notebook 06 tries teams of several sizes (Figure 3)."""
+    shared_start: MarketSetup | None = None
+    """The markets that notebook 06 trains again with one initial model for all clients, to give
+    the averaging of weights a fair chance."""
+    ensembles: tuple[MarketSetup, ...] = ()
+    """The markets of the main comparison, in notebook 06 (Table 6). Each setup in the list is a
+    row, and the parameter `row` picks one by its place, counted from 1."""
+    timing: tuple[MarketSetup, ...] = ()
+    """The markets on which notebook 08 times selecting and predicting (Tables 2 to 4)."""
     enumeration: Enumeration = Enumeration()
+    """The small markets in which notebook 06 ranks a team among all possible ones (Table 7)."""
     sweeps: Annotated[tuple[ClientSweep, ...], Field(min_length=1)]
-    shared_oracle: bool = False  # homo's Oracle, on homo's test set, stands for every partition
+    """The markets on which notebook 06 varies the number of clients."""
+    shared_oracle: bool = False
+    """The Oracle is a yardstick: one model that is trained on all clients' data. `true` saves time
+    by training and testing it only under `homo`, and showing that for DeDES's four partitions."""
     kernels: tuple[Kernel, ...] = ("linear", "rbf")
+    """The kernels with which Figure 5 tries kernel PCA."""
     timed_images: PositiveInt = 1000
-    seed_count: SeedCount | None = None  # seeds from 0 up, in place of the profile's
-    draws: PositiveInt = 20  # a selector that draws at random is scored by its mean over these
+    """The most test images on which notebook 08 times a prediction."""
+    seed_count: SeedCount | None = None
+    """Use this many seeds, counted from 0, for these markets. `null` takes the profile's
+    `seeds`."""
+    draws: PositiveInt = 20
+    """A way of selecting that involves chance picks this many teams, and is scored by their mean
+    accuracy."""
 
     def sizes(self, setup: MarketSetup) -> tuple[int, int]:
         """A setup's m and K, with the defaults filled in."""
@@ -139,8 +201,10 @@ class OneshotSection(Section):
 
     def samples_each(self, m: int) -> int | None:
         """The mean client's size at which m clients hold as much data in all as `main`'s do."""
-        each, (main, _) = self.training.samples, self.sizes(self.main)
-        return each and max(1, each * main // m)
+        main_clients, _ = self.sizes(self.main)
+        if self.training.samples is None:  # the whole dataset is dealt out, whatever m is
+            return None
+        return max(1, self.training.samples * main_clients // m)
 
     def sweep_setups(self) -> list[MarketSetup]:
         """A setup for each architecture and number of clients in `sweeps`."""
@@ -167,7 +231,7 @@ class OneshotSection(Section):
         """
         check("K", K, Count | None)
         used = {name if getattr(self, name) else "main" for name in used}
-        changed = {}
+        changed: dict[str, tuple[MarketSetup, ...] | MarketSetup] = {}
         fitting, too_small = [], []
         for name in SETUPS:
             rows = []
@@ -181,16 +245,21 @@ class OneshotSection(Section):
                 elif K and name in used:
                     too_small.append((m, self._market_name(name, setup)))
                 rows.append(setup)
-            several = isinstance(getattr(self, name), tuple)
-            changed[name] = tuple(rows) if several else next(iter(rows), None)
+            if isinstance(getattr(self, name), tuple):
+                changed[name] = tuple(rows)
+            elif rows:  # a single setup, unless the profile leaves it out
+                changed[name] = rows[0]
         if too_small and not fitting:
             m, market = max(too_small)
             raise InputError(f"K is {K}, but {market} has {m} clients. Give a K from 1 to {m}.")
         return self.model_copy(update=changed)
 
     def _setups(self, name: str) -> tuple[MarketSetup, ...]:
+        """The setups under one of the names in `SETUPS`: none, one or several."""
         given = getattr(self, name)
-        return (given,) if isinstance(given, MarketSetup) else given or ()
+        if isinstance(given, MarketSetup):
+            return (given,)
+        return given or ()
 
     def _market_name(self, name: str, setup: MarketSetup | Enumeration) -> str:
         return f"the {' + '.join(setup.model)} market of oneshot.{name}"
@@ -199,8 +268,11 @@ class OneshotSection(Section):
     def _teams_fit(self, info: ValidationInfo) -> Self:
         small = self.enumeration
         teams = [(self._market_name("enumeration", small), small.clients, small.members)]
-        for name in () if info.context == "overriding" else SETUPS:  # `with_team_size` mends those
-            teams += [(self._market_name(name, s), *self.sizes(s)) for s in self._setups(name)]
+        # Parameters may lower m below a setup's K, which `with_team_size` mends afterwards.
+        if info.context != "overriding":
+            for name in SETUPS:
+                for setup in self._setups(name):
+                    teams.append((self._market_name(name, setup), *self.sizes(setup)))
         for market, m, K in teams:
             if m < K:
                 raise ValueError(f"K is {K}, but {market} has {m} clients. Give a K from 1 to {m}.")
@@ -208,19 +280,29 @@ class OneshotSection(Section):
 
 
 class FieldSetup(Section):
-    """The setting of other one-shot papers: Dirichlet label skew, and every client in the team."""
+    """The setting in which other one-shot papers report: a LeNet without BatchNorm, the partition
+    `noniid-lds`, the dataset's own test images, and every client in the team."""
 
     m: Annotated[int, Field(ge=2)] = 10
+    """The number of clients."""
     alphas: Annotated[tuple[Positive, ...], Field(min_length=1)] = (0.1, 0.3, 0.5)
+    """The values of α to try, in place of `training.alpha`. Lower is more uneven."""
     training: MarketTraining = MarketTraining(batch_size=64, lr=0.01, least=10)
-    seed_count: SeedCount | None = None  # seeds from 0 up, in place of the markets'
+    """How these clients train. The default shown holds only if no file gives this section at all.
+    Otherwise a key that is left out has its usual default."""
+    seed_count: SeedCount | None = None
+    """Use this many seeds, counted from 0. `null` takes the seeds of the other markets."""
 
 
 class CoverageSection(Section):
-    """The team sizes at which Coverage is compared with DeDES, on the `main` markets."""
+    """Notebook 11, which compares our own method, Coverage, with DeDES."""
 
     field: FieldSetup | None = None
+    """Further markets, for setting Coverage beside other papers' published results. `null` leaves
+    them out."""
     K: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (3, 5, 10, 20, 50)
+    """The team sizes to try on the markets of `oneshot.main`. A size above the number of models
+    means all of them."""
 
     def team_sizes(self, m: int) -> list[int]:
         """A profile's size above the number of models means all of them."""
@@ -229,4 +311,6 @@ class CoverageSection(Section):
 
 class MarketProfile(BaseProfile):
     oneshot: OneshotSection
+    """DeDES's experiments, in notebooks 01 to 06 and 08."""
     coverage: CoverageSection
+    """Our own way to pick a team, in notebook 11."""
