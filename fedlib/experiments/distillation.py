@@ -27,18 +27,28 @@ _GENERATOR = 4  # its rough cost in client models, when its width is chosen to s
 
 
 class DenseSection(Section):
-    """The defaults are the published ones, apart from the dataset and the model."""
+    """DENSE trains one model, the student, to imitate all of a market's models, its teachers. It
+    uses no real images: a generator network invents them. The defaults are the published ones,
+    apart from the dataset and the model."""
 
     dataset: str | None = None
-    model: Annotated[Models, Field(max_length=1)] = ("lenet",)  # FedAvg needs a single one
+    """The dataset. `null` takes the one at the top of the profile."""
+    model: Annotated[Models, Field(max_length=1)] = ("lenet",)
+    """The architecture of the teachers and the student. There can be only one, because the table
+    also shows the mean of the teachers' weights."""
     m: Annotated[int, Field(ge=2)] = 5
+    """The number of clients, and so of teachers."""
     partitions: Partitions = PARTITIONS
+    """The ways of dealing the data out to the clients."""
     training: MarketTraining = MarketTraining()
+    """How the teachers train."""
     recipe: Recipe = Recipe()
+    """How the generator and the student train."""
 
 
 class DenseProfile(BaseProfile):
     dense: DenseSection
+    """Replacing a market by one model, in notebook 07 (DeDES's Table 8)."""
 
 
 @dataclass(frozen=True, eq=False)

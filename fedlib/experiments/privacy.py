@@ -26,29 +26,46 @@ from fedlib.validation import Positive
 
 
 class Watermark(Section):
-    """How the first few clients mark their models."""
+    """A client marks its model as its own by teaching it to give secret answers to some secret
+    images, the triggers."""
 
     owners: PositiveInt = 5
+    """The number of clients that mark their models, starting from the first."""
     triggers: PositiveInt = 32
-    passes: PositiveInt = 20  # epochs of fine-tuning, both to embed the mark and to attack it
+    """The number of secret images that each owner has."""
+    passes: PositiveInt = 20
+    """Epochs of fine-tuning, both when the owner adds the mark and when a thief tries to remove
+    it."""
     rate: Positive = 0.05
+    """The learning rate of that fine-tuning."""
 
 
 class PrivacySection(Section):
-    """Whatever is left out is as in the `oneshot` section's `main` markets."""
+    """Notebook 12 attacks a market's models, with and without defences. The market is that of
+    `oneshot.main`, with these changes."""
 
     partition: Partition = "noniid-lds"
+    """The way of dealing the data out to the clients."""
     m: Annotated[int, Field(ge=2)] | None = None
+    """The number of clients. `null` takes `oneshot.main.m`."""
     epochs: PositiveInt | None = None
+    """Passes over a client's training images. `null` takes `oneshot.training.epochs`."""
     l1: tuple[Positive, ...] = (1e-3, 3e-3, 1e-2)
-    l2: tuple[Positive, ...] = (0.01, 0.03, 0.1)  # in place of the usual weight decay
-    weight_noise: tuple[Positive, ...] = (0.5, 1.0, 2.0)  # its norm over the clipping bound
-    output_noise: tuple[Positive, ...] = (1.0, 3.0, 10.0)  # its deviation on each logit
+    """The strengths at which to try an L1 penalty on the weights, as a defence."""
+    l2: tuple[Positive, ...] = (0.01, 0.03, 0.1)
+    """The weight decays to try as a defence, each in place of the usual one."""
+    weight_noise: tuple[Positive, ...] = (0.5, 1.0, 2.0)
+    """The amounts of noise to try on the uploaded weights. These are first clipped to the market's
+    median norm, and the noise's norm is this many times that."""
+    output_noise: tuple[Positive, ...] = (1.0, 3.0, 10.0)
+    """The standard deviations of the noise to try on each of a model's logits."""
     watermark: Watermark = Watermark()
+    """How clients mark their models, so that they can recognise a stolen copy."""
 
 
 class PrivacyProfile(MarketProfile):
     privacy: PrivacySection
+    """What an uploaded model gives away, in notebook 12."""
 
 
 def undefended_market(profile: PrivacyProfile, seed: int) -> MarketJob:

@@ -27,18 +27,35 @@ class Recipe:
     """DENSE's settings. The defaults are those of the example in the DeDES authors' code."""
 
     rounds: Count = 200
-    steps: Count = 30  # generator updates per round
-    batch: Annotated[int, Field(ge=2)] = 256  # BatchNorm cannot train on one image
+    """In each round a new generator adds one batch of images to a pool, and the student then
+    trains on the pool."""
+    steps: Count = 30
+    """The generator's updates in a round."""
+    batch: Annotated[int, Field(ge=2)] = 256
+    """Images in a batch, for the generator and the student. BatchNorm cannot train on one."""
     latent: Count = 256
-    width: Count = 64  # channels of the generator's last block; the others have twice as many
+    """The length of the random vector from which the generator makes an image."""
+    width: Count = 64
+    """The channels of the generator's last block. The others have twice as many."""
     generator_lr: Positive = 1e-3
+    """The generator's learning rate, with Adam."""
     bn_weight: Rate = 1.0
+    """The weight of the loss that asks for images whose statistics match those in the teachers'
+    BatchNorm layers."""
     boundary_weight: Rate = 1.0
-    padding: NonNegativeInt = 4  # of the random crop
-    crop_pool: bool = True  # crop the student's images too, as the authors do for CIFAR
-    passes: Count = 1  # over the pool per round
+    """The weight of the loss that asks for images on which student and teachers still disagree."""
+    padding: NonNegativeInt = 4
+    """An image is padded by this many pixels, and then cropped back to its size at random."""
+    crop_pool: bool = True
+    """Whether the student's images are cropped too, as the authors do for CIFAR. The generator's
+    always are."""
+    passes: Count = 1
+    """The student's passes over the pool in a round."""
     student_lr: Positive = 0.005
+    """The student's learning rate, with SGD."""
     temperature: Positive = 20.0
+    """Logits are divided by this before the student's probabilities are compared with the
+    teachers'. Higher gives the unlikely classes more say."""
 
     def __post_init__(self) -> None:
         check_fields(self, "DENSE's ")
