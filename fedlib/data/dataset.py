@@ -18,7 +18,8 @@ class Dataset:
     """The official training images, then the official test images, pooled."""
 
     name: str
-    pixels: np.ndarray  # [N, C, H, W] or [N, F]; uint8 stands for 0..1, and float32 for itself
+    # Images [N, C, H, W] or rows [N, F]. uint8 values are scaled to 0..1; float32 ones are not.
+    pixels: np.ndarray
     y: np.ndarray  # int64 [N], indices into class_names
     n_train: int
     class_names: tuple[str, ...]
@@ -32,7 +33,8 @@ class Dataset:
         """A dataset from the training images and labels, then the test images and labels."""
         pixels = np.ascontiguousarray(np.concatenate([x for x, _ in parts]))
         y = np.concatenate([y for _, y in parts]).astype(np.int64)
-        return cls(name, pixels, y, len(parts[0][0]), tuple(class_names))
+        training_images, _ = parts[0]
+        return cls(name, pixels, y, len(training_images), tuple(class_names))
 
     def __len__(self) -> int:
         return len(self.y)
@@ -76,7 +78,8 @@ class Dataset:
         chosen = self.pixels if indices is None else self.pixels[np.asarray(indices, np.int64)]
         x = torch.from_numpy(chosen.astype(np.float32, order="C"))
         by_channel = (-1, 1, 1) if x.ndim == 4 else (-1,)
-        mean, std = (torch.from_numpy(v * self._white).view(by_channel) for v in self._moments)
+        mean = torch.from_numpy(self.mean * self._white).view(by_channel)
+        std = torch.from_numpy(self.std * self._white).view(by_channel)
         return x.sub_(mean).div_(std)
 
     def labels(self, indices: ArrayLike | None = None) -> Tensor:
@@ -84,16 +87,19 @@ class Dataset:
 
     @property
     def _white(self) -> int:
+        """The stored value that stands for 1."""
         return 255 if self.pixels.dtype == np.uint8 else 1
 
     @cached_property
     def _moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each channel's mean and standard deviation, added up a chunk of images at a time."""
         train = self.pixels[: self.n_train]
         step = max(1, _CHUNK // train[0].size)
         channels = self.shape[0]
-        # Measuring from the first value keeps a large offset from cancelling.
+        # Values are measured from each channel's first one. Otherwise, in data far from zero, the
+        # variance would be a small difference of two huge numbers, and lost to rounding.
         origin = train[0].reshape(channels, -1)[:, 0].astype(np.float64)
-        total, squares = np.zeros((2, len(origin)))
+        total, squares = np.zeros(channels), np.zeros(channels)
         for start in range(0, len(train), step):
             chunk = train[start : start + step]
             values = chunk.reshape(len(chunk), channels, -1) - origin[:, None]

@@ -19,6 +19,11 @@ GROUPS = 4
 
 FEWEST = 4  # two samples to train BatchNorm on, one to validate on and one to test on
 
+# The shares of a client's samples that are held out of training.
+_VALIDATION_SHARE = 0.1
+_DEDES_TEST_SHARE = 0.2
+_PFEDLA_TEST_SHARE = 0.3
+
 _PUBLISHED_K = {
     "EMNIST Digits": 3,
     "EMNIST Letters": 8,
@@ -64,7 +69,8 @@ def partition(
     """
     if scheme not in SCHEMES:
         raise unknown("partition", scheme, SCHEMES)
-    for name, value in {"m": m, "k": k, "least": least, "samples": samples, "alpha": alpha}.items():
+    numbers = {"m": m, "k": k, "least": least, "samples": samples, "alpha": alpha}
+    for name, value in numbers.items():
         if value is not None and not 0 < value < np.inf:
             raise InputError(f"{name} must be positive, not {value}.")
     if scheme == "natural":
@@ -72,12 +78,13 @@ def partition(
     if m is None:
         raise InputError(f"The partition {scheme!r} needs m, the number of clients.")
     if scheme in _PERSONAL:
-        clients, test = _personal(dataset, scheme, m, k, samples, rng), 0.3
+        clients = _personal(dataset, scheme, m, k, samples, rng)
     elif scheme in _GROUPED:
-        clients, test = _one_shot(dataset, "homo", m, k, least, samples, alpha, rng), 0.3
+        clients = _one_shot(dataset, "homo", m, k, least, samples, alpha, rng)
     else:
-        clients, test = _one_shot(dataset, scheme, m, k, least, samples, alpha, rng), 0.2
-    return [hold_out(indices, dataset.y, rng, val=0.1, test=test) for indices in clients]
+        clients = _one_shot(dataset, scheme, m, k, least, samples, alpha, rng)
+    test = _DEDES_TEST_SHARE if scheme in _ONE_SHOT else _PFEDLA_TEST_SHARE
+    return [hold_out(own, dataset.y, rng, val=_VALIDATION_SHARE, test=test) for own in clients]
 
 
 def as_dealt(dataset: Dataset, scheme: str, splits: Sequence[Split]) -> Dataset:
@@ -90,12 +97,11 @@ def as_dealt(dataset: Dataset, scheme: str, splits: Sequence[Split]) -> Dataset:
         return dataset
     if scheme == "rotated" and (len(dataset.shape) != 3 or dataset.shape[1] != dataset.shape[2]):
         raise InputError(f"{dataset.name} has no square images to rotate. Use permuted.")
-    pixels, y = dataset.pixels.copy() if scheme == "rotated" else dataset.pixels, dataset.y.copy()
+    pixels = dataset.pixels.copy() if scheme == "rotated" else dataset.pixels
+    y = dataset.y.copy()
     for client, split in enumerate(splits):
-        own, group = (
-            np.concatenate([split.train, split.val, split.test]),
-            client * GROUPS // len(splits),
-        )
+        own = np.concatenate([split.train, split.val, split.test])
+        group = client * GROUPS // len(splits)
         if scheme == "rotated":
             pixels[own] = np.rot90(pixels[own], group, axes=(2, 3))
         else:
@@ -111,12 +117,16 @@ def hold_out(
     A share above zero gets at least one sample.
     """
     indices = rng.permutation(indices).astype(np.int64)
-    n_val, n_test = (max(1, round(share * len(indices))) if share else 0 for share in (val, test))
+    n_val = max(1, round(val * len(indices))) if val else 0
+    n_test = max(1, round(test * len(indices))) if test else 0
     n_train = len(indices) - n_val - n_test
-    repeat = np.ones(len(indices), bool)
-    repeat[np.unique(y[indices], return_index=True)[1]] = False
-    indices = indices[np.argsort(repeat, kind="stable")]
-    return Split(*np.split(indices, [n_train, n_train + n_val]))
+    # Training takes the front, so move the first sample of each class there.
+    _, first_of_each_class = np.unique(y[indices], return_index=True)
+    indices = np.concatenate(
+        [indices[np.sort(first_of_each_class)], np.delete(indices, first_of_each_class)]
+    )
+    train_part, val_part, test_part = np.split(indices, [n_train, n_train + n_val])
+    return Split(train_part, val_part, test_part)
 
 
 def default_k(dataset: Dataset) -> int:
@@ -128,12 +138,15 @@ def partition_label(scheme: str, k: int | None = None, alpha: float = ALPHA) -> 
     """The partition's name as tables print it, such as "noniid-l3"."""
     if scheme in ("iid-dq", "noniid-lds") and alpha != ALPHA:
         return f"{scheme} (α = {alpha:g})"
-    return f"noniid-l{k}" if scheme == "noniid-lk" and k is not None else scheme
+    if scheme == "noniid-lk" and k is not None:
+        return f"noniid-l{k}"
+    return scheme
 
 
 def class_counts(dataset: Dataset, splits: Sequence[Split], part: str = "train") -> np.ndarray:
     """Samples by client and class, [m, classes], in the "train", "val" or "test" part."""
-    if part not in (parts := ("train", "val", "test")):
+    parts = ("train", "val", "test")
+    if part not in parts:
         raise unknown("part", part, parts)
     labels = (dataset.y[getattr(split, part)] for split in splits)
     return np.stack([np.bincount(y, minlength=dataset.classes) for y in labels])
@@ -149,22 +162,35 @@ def _one_shot(
     alpha: float,
     rng: np.random.Generator,
 ) -> list[np.ndarray]:
-    pool = rng.permutation(len(dataset))[: None if samples is None else m * samples]
+    """Each client's samples under one of DeDES's schemes."""
+    pool = rng.permutation(len(dataset))
+    if samples is not None:
+        pool = pool[: m * samples]
     n = len(pool)
-    if least is None:  # the authors set no minimum for noniid-lk
-        least = 0 if scheme == "noniid-lk" else min(120 if m < 500 else 12, n // (2 * m))
+    if least is None:
+        least = _default_least(scheme, n, m)
     least = max(least, FEWEST)
     _check_room(dataset, n, m, least)
-    if scheme in ("homo", "iid-dq"):
-        homo = scheme == "homo"
-        sizes = shares.even(n, m) if homo else shares.quantity_skew(n, m, least, alpha, rng)
-        return np.split(pool, np.cumsum(sizes)[:-1])
-    sizes = np.bincount(dataset.y[pool], minlength=dataset.classes)
+
+    if scheme == "homo":
+        return _cut_into(pool, shares.even(n, m))
+    if scheme == "iid-dq":
+        return _cut_into(pool, shares.quantity_skew(n, m, least, alpha, rng))
+    class_sizes = np.bincount(dataset.y[pool], minlength=dataset.classes)
     if scheme == "noniid-lds":
-        counts = shares.label_skew(sizes, m, least, alpha, rng)
+        counts = shares.label_skew(class_sizes, m, least, alpha, rng)
     else:
-        counts = shares.k_classes(sizes, m, least, _k(dataset, k, default_k(dataset)), rng)
+        k = _classes_per_client(dataset, k, default_k(dataset))
+        counts = shares.k_classes(class_sizes, m, least, k, rng)
     return _deal(pool, dataset.y, counts)
+
+
+def _default_least(scheme: str, n: int, m: int) -> int:
+    """The smallest client when m share n samples: as published, but at most half the mean."""
+    if scheme == "noniid-lk":  # the authors set no minimum for it
+        return 0
+    published = 120 if m < 500 else 12
+    return min(published, n // (2 * m))
 
 
 def _personal(
@@ -175,18 +201,27 @@ def _personal(
     samples: int | None,
     rng: np.random.Generator,
 ) -> list[np.ndarray]:
-    _check_room(dataset, min(len(dataset), m * (samples or len(dataset))), m, FEWEST)
+    """Each client's samples under one of pFedLA's schemes.
+
+    A scheme is a table of `weights`, [clients, classes]: each client's ratio between its classes.
+    """
+    to_deal = len(dataset) if samples is None else min(len(dataset), m * samples)
+    _check_room(dataset, to_deal, m, FEWEST)
     classes = dataset.classes
     scale = 3 if classes >= 100 else 1  # CIFAR-100's clients have three times the classes
     if scheme == "split1":
-        weights = shares.random_classes(m, classes, _k(dataset, k, 4 * scale), rng).astype(int)
+        k = _classes_per_client(dataset, k, default=4 * scale)
+        weights = shares.random_classes(m, classes, k, rng).astype(int)
     elif scheme == "split2":
-        dominant = shares.random_classes(m, classes, _k(dataset, k, 2 * scale), rng)
+        k = _classes_per_client(dataset, k, default=2 * scale)
+        dominant = shares.random_classes(m, classes, k, rng)
         weights = np.where(dominant, shares.DOMINANCE, 1)
     elif scheme == "twins":
-        weights = shares.twin_classes(m, classes, _k(dataset, k, 4)).astype(int)
+        k = _classes_per_client(dataset, k, default=4)
+        weights = shares.twin_classes(m, classes, k).astype(int)
     else:
-        weights = shares.neighbouring_classes(m, classes, _k(dataset, k, 4)).astype(int)
+        k = _classes_per_client(dataset, k, default=4)
+        weights = shares.neighbouring_classes(m, classes, k).astype(int)
     sizes = np.bincount(dataset.y, minlength=classes)
     counts = shares.in_proportion(weights, sizes, samples)
     if counts.sum(axis=1).min() < FEWEST:
@@ -201,6 +236,7 @@ def _personal(
 
 
 def _natural(dataset: Dataset, m: int | None, rng: np.random.Generator) -> list[Split]:
+    """m of the dataset's own clients, drawn at random."""
     if dataset.client is None:
         raise InputError(
             f"{dataset.name} does not say which client each sample is from. Add the array "
@@ -212,34 +248,46 @@ def _natural(dataset: Dataset, m: int | None, rng: np.random.Generator) -> list[
     owned = groups(dataset.client, everyone)
     splits = []
     for client in np.sort(rng.permutation(everyone)[:m]):
-        train, test = np.split(owned[client], [np.searchsorted(owned[client], dataset.n_train)])
-        if len(train) + min(len(test), 1) < FEWEST:
+        own = owned[client]
+        train, test = own[own < dataset.n_train], own[own >= dataset.n_train]
+        needed = FEWEST - 1 if len(test) else FEWEST  # it may have its test sample already
+        if len(train) < needed:
             raise InputError(
                 f"Client {dataset.client_names[client]!r} of {dataset.name} has {len(train)} "
                 f"training and {len(test)} test samples. It needs two to train on, one to "
                 "validate on and one to test on: remove it, or merge it with another."
             )
-        split = hold_out(train, dataset.y, rng, val=0.1, test=0 if len(test) else 0.2)
-        splits.append(Split(split.train, split.val, test) if len(test) else split)
+        if len(test):
+            split = hold_out(train, dataset.y, rng, val=_VALIDATION_SHARE, test=0)
+            splits.append(Split(split.train, split.val, test))
+        else:
+            split = hold_out(train, dataset.y, rng, val=_VALIDATION_SHARE, test=_DEDES_TEST_SHARE)
+            splits.append(split)
     return splits
 
 
 def groups(keys: np.ndarray, count: int) -> list[np.ndarray]:
     """For each key in range(count), the ascending positions at which it occurs."""
-    ends = np.cumsum(np.bincount(keys, minlength=count))
-    return np.split(np.argsort(keys, kind="stable"), ends[:-1])
+    return _cut_into(np.argsort(keys, kind="stable"), np.bincount(keys, minlength=count))
+
+
+def _cut_into(items: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
+    """Consecutive pieces of these sizes."""
+    return np.split(items, np.cumsum(sizes)[:-1])
 
 
 def _deal(pool: np.ndarray, y: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
     """Give client i `counts[i, c]` samples of class c from the shuffled pool."""
     m, classes = counts.shape
-    by_class = zip(groups(y[pool], classes), counts.sum(axis=0), strict=True)
-    dealt = pool[np.concatenate([positions[:total] for positions, total in by_class])]
-    owner = np.repeat(np.tile(np.arange(m), classes), counts.T.ravel())
-    return [dealt[positions] for positions in groups(owner, m)]
+    dealt, owners = [], []
+    for c, positions in enumerate(groups(y[pool], classes)):
+        dealt.append(pool[positions[: counts[:, c].sum()]])
+        owners.append(np.repeat(np.arange(m), counts[:, c]))
+    samples = np.concatenate(dealt)
+    return [samples[positions] for positions in groups(np.concatenate(owners), m)]
 
 
-def _k(dataset: Dataset, k: int | None, default: int) -> int:
+def _classes_per_client(dataset: Dataset, k: int | None, default: int) -> int:
     if k is not None and k > dataset.classes:
         raise InputError(f"k = {k}, but {dataset.name} has {dataset.classes} classes. Lower k.")
     return k or min(default, dataset.classes)

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedlib.errors import InputError
 
-REDRAWS = 50  # after this many, a draw is repaired
+REDRAWS = 50  # if this many draws all leave a client too small, the last is repaired by `_repair`
 DOMINANCE = 4  # in split 2, a dominant class has this many times the samples of another
 
 
@@ -14,7 +14,8 @@ def quantity_skew(n: int, m: int, least: int, alpha: float, rng: np.random.Gener
     """iid-dq: the clients' sizes, from Dirichlet shares that are each raised by 2 * least / n."""
 
     def draw() -> np.ndarray:
-        return _cut(n, rng.dirichlet(np.full(m, alpha)) + 2 * least / n)[:, None]
+        shares = rng.dirichlet(np.full(m, alpha)) + 2 * least / n
+        return _cut(n, shares)[:, None]  # as if all samples were of one class
 
     return _at_least(least, draw)[:, 0]
 
@@ -28,9 +29,10 @@ def label_skew(
         counts = np.zeros((m, len(sizes)), np.int64)
         held = np.zeros(m, np.int64)
         for c in np.flatnonzero(sizes):
-            # Zeroing full clients' shares and renormalising has this distribution, but can be 0/0.
-            open_ = np.flatnonzero(held * m < sizes.sum())
-            counts[open_, c] = _cut(sizes[c], rng.dirichlet(np.full(len(open_), alpha)))
+            # Only clients with room draw a share. Drawing for all, zeroing the full clients' shares
+            # and renormalising gives the same distribution, but can divide 0 by 0.
+            with_room = np.flatnonzero(held * m < sizes.sum())
+            counts[with_room, c] = _cut(sizes[c], rng.dirichlet(np.full(len(with_room), alpha)))
             held += counts[:, c]
         return counts
 
@@ -48,16 +50,20 @@ def k_classes(
         )
     own = np.arange(m) % classes
     for _ in range(REDRAWS):
-        order = rng.random((m, classes))
-        order[np.arange(m), own] = -1
-        holds = order.argsort(axis=1).argsort(axis=1) < k
+        # Each client ranks the classes at random, with its own first, and holds the first k.
+        lots = rng.random((m, classes))
+        lots[np.arange(m), own] = -1
+        rank = lots.argsort(axis=1).argsort(axis=1)
+        holds = rank < k
         if holds.any(axis=0).all():
             break
+    # If a class still has no holder, some client takes it in exchange for one that others hold too.
     for missing in np.flatnonzero(~holds.any(axis=0)):
         spare = holds & (holds.sum(axis=0) > 1)
         spare[np.arange(m), own] = False
         client, given_up = rng.choice(np.argwhere(spare))  # type: ignore[misc]
-        holds[client, [given_up, missing]] = False, True  # type: ignore[has-type]
+        holds[client, given_up] = False  # type: ignore[has-type]
+        holds[client, missing] = True  # type: ignore[has-type]
     counts = np.zeros((m, classes), np.int64)
     for c, size in enumerate(sizes):
         holders = rng.permutation(np.flatnonzero(holds[:, c]))
@@ -70,7 +76,8 @@ def random_classes(m: int, classes: int, k: int, rng: np.random.Generator) -> np
     holds = np.zeros((m, classes), bool)
     holders = np.zeros(classes)
     for client in rng.permutation(m):
-        holds[client, np.argsort(holders + rng.random(classes))[:k]] = True
+        least_held_first = np.argsort(holders + rng.random(classes))  # the noise only breaks ties
+        holds[client, least_held_first[:k]] = True
         holders += holds[client]
     return holds
 
@@ -81,14 +88,19 @@ def neighbouring_classes(m: int, classes: int, k: int) -> np.ndarray:
 
 
 def twin_classes(m: int, classes: int, k: int) -> np.ndarray:
-    """The same, but client 1 has client 0's classes, and client 2 all but one of them."""
-    return neighbouring_classes(m, classes, k)[[0, 0, 1, *range(3, m)][:m]]
+    """Like `neighbouring_classes`, but client 1 has client 0's classes, and 2 all but one."""
+    first_class = [0, 0, 1, *range(3, m)][:m]
+    return neighbouring_classes(m, classes, k)[first_class]
 
 
 def in_proportion(weights: np.ndarray, sizes: np.ndarray, samples: int | None) -> np.ndarray:
-    """Whole multiples of each row of `weights`: about `samples`, or all that the classes allow."""
-    room = sizes // np.maximum(weights.sum(axis=0), 1)
-    multiple = np.where(weights > 0, room, sizes.max()).min(axis=1)
+    """Each client's counts: its row of `weights` times a whole number.
+
+    That number gives the client about `samples` samples, or as many as the classes allow.
+    """
+    per_unit_of_weight = sizes // np.maximum(weights.sum(axis=0), 1)
+    # The scarcest of a client's classes limits it. A class that it does not hold sets no limit.
+    multiple = np.where(weights > 0, per_unit_of_weight, sizes.max()).min(axis=1)
     if samples is not None:
         wanted = np.maximum(1, np.rint(samples / weights.sum(axis=1))).astype(np.int64)
         multiple = np.minimum(multiple, wanted)
@@ -97,7 +109,9 @@ def in_proportion(weights: np.ndarray, sizes: np.ndarray, samples: int | None) -
 
 def even(n: int, parts: int) -> np.ndarray:
     """Sizes that sum to n and differ by at most one."""
-    return n // parts + (np.arange(parts) < n % parts)
+    sizes = np.full(parts, n // parts)
+    sizes[: n % parts] += 1
+    return sizes
 
 
 def _cut(n: int, shares: np.ndarray) -> np.ndarray:
@@ -120,17 +134,22 @@ def _repair(counts: np.ndarray, least: int, allowed: np.ndarray) -> np.ndarray:
     sizes = counts.sum(axis=1)
     for client in np.flatnonzero(sizes < least):
         while sizes[client] < least:
+            # Masks [donors, classes] of what could be given to this client.
             on_offer = (counts > 0) & allowed[client] & (sizes > least)[:, None]
             familiar = on_offer & (counts[client] > 0)
-            on_offer = familiar if familiar.any() else on_offer
+            if familiar.any():
+                on_offer = familiar
             if not on_offer.any():
                 raise InputError(
                     f"The classes of client {client} have too few samples to give it {least}. "
                     "Lower m or least, or raise k."
                 )
-            donor = np.argmax(sizes * on_offer.any(axis=1))
-            c = np.argmax(counts[donor] * on_offer[donor])
+            # The largest client with something on offer gives from its largest such class.
+            donor = np.argmax(np.where(on_offer.any(axis=1), sizes, 0))
+            c = np.argmax(np.where(on_offer[donor], counts[donor], 0))
             moved = min(least - sizes[client], sizes[donor] - least, counts[donor, c])
-            counts[[donor, client], c] += -moved, moved
-            sizes[[donor, client]] += -moved, moved
+            counts[donor, c] -= moved
+            counts[client, c] += moved
+            sizes[donor] -= moved
+            sizes[client] += moved
     return counts

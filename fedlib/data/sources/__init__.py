@@ -44,12 +44,14 @@ def load_dataset(name: str | Path) -> Dataset:
 
 @lru_cache(maxsize=4)
 def _official(name: str, _folder: str | None) -> Dataset:
+    """`_folder` is here only for `lru_cache`, so that another `FEDLIB_DATA` is read anew."""
     label, read = _READERS[name]
     return read(label)
 
 
 @lru_cache(maxsize=4)
 def _own(path: Path, *_version: object) -> Dataset:
+    """`_version` is here only for `lru_cache`, so that an edited file is read anew."""
     # A file called CIFAR10.npz must not have its results set beside the published CIFAR10's.
     taken = path.stem in (*LABELS.values(), "EMNIST")
     return npz.read(path, path.name if taken else path.stem)

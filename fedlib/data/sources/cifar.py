@@ -24,12 +24,14 @@ BINARY = {
 
 def read(label: str, classes: int) -> Dataset:
     folder = f"cifar{classes}"
-    if path := fetch.find(BINARY[classes].copy_in, folder, fetch.places(folder)):
+    path = fetch.find(BINARY[classes].copy_in, folder, fetch.places(folder))
+    if path:
         return _read_binary(label, path, classes)
     from torchvision.datasets import CIFAR10, CIFAR100, utils
 
     kind = CIFAR10 if classes == 10 else CIFAR100
-    # The batches are pickles. The archive's checksum, then each batch's, is checked before that.
+    # Loading a pickle can run code, and the batches are pickles. So the archive's checksum is
+    # checked here, and torchvision checks each batch's before it loads that batch.
     path = fetch.Remote(kind.url, md5=kind.tgz_md5).obtain(label, folder)
     with TemporaryDirectory() as root:
         utils.extract_archive(path, root)
@@ -39,17 +41,20 @@ def read(label: str, classes: int) -> Dataset:
 
 
 def _read_binary(label: str, path: Path, classes: int) -> Dataset:
+    contents = {}
     with tarfile.open(path) as archive:
-        members = {
-            PurePosixPath(member.name).name: file.read()
-            for member in archive
-            if (file := archive.extractfile(member))
-        }
-    # CIFAR-100's rows start with the coarse label, then the fine one.
-    labels, names = (1, "batches.meta.txt") if classes == 10 else (2, "fine_label_names.txt")
-    parts = []
-    for prefixes in (("data_batch", "train"), ("test",)):
-        data = b"".join(members[name] for name in sorted(members) if name.startswith(prefixes))
-        rows = np.frombuffer(data, np.uint8).reshape(-1, labels + 3 * 32 * 32)
-        parts.append((rows[:, labels:].reshape(-1, 3, 32, 32), rows[:, labels - 1]))
-    return Dataset.pooled(label, parts, members[names].decode().split())
+        for member in archive:
+            file = archive.extractfile(member)
+            if file:  # a folder has none
+                contents[PurePosixPath(member.name).name] = file.read()
+    # A row is its label, then its pixels. CIFAR-100's has a coarse label before the fine one.
+    label_bytes = 1 if classes == 10 else 2
+    names_file = "batches.meta.txt" if classes == 10 else "fine_label_names.txt"
+
+    def images_and_labels(*prefixes: str) -> tuple[np.ndarray, np.ndarray]:
+        data = b"".join(contents[name] for name in sorted(contents) if name.startswith(prefixes))
+        rows = np.frombuffer(data, np.uint8).reshape(-1, label_bytes + 3 * 32 * 32)
+        return rows[:, label_bytes:].reshape(-1, 3, 32, 32), rows[:, label_bytes - 1]
+
+    parts = [images_and_labels("data_batch", "train"), images_and_labels("test")]
+    return Dataset.pooled(label, parts, contents[names_file].decode().split())

@@ -12,5 +12,5 @@ def read(label: str) -> Dataset:
     x, y = load_digits(return_X_y=True)
     small = torch.from_numpy(x).reshape(-1, 1, 8, 8)
     large = torch.nn.functional.interpolate(small, scale_factor=2, mode="bilinear")
-    pixels = (large * (255 / 16)).round().to(torch.uint8).numpy()
+    pixels = (large * (255 / 16)).round().to(torch.uint8).numpy()  # from 0..16 to 0..255
     return Dataset(label, pixels, y.astype(np.int64), len(y), tuple("0123456789"))

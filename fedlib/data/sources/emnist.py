@@ -12,18 +12,20 @@ CLASSES = {
     "letters": ascii_uppercase,
     "balanced": digits + ascii_uppercase + "abdefghnqrt",
 }
-_KINDS = ("images-idx3", "labels-idx1")
 
 
 def read(label: str, split: str) -> Dataset:
     from torchvision.datasets import EMNIST
 
     path = fetch.Remote(EMNIST.url, md5=EMNIST.md5).obtain(label, "emnist", "EMNIST/raw")
-    parts, first = [], 1 if split == "letters" else 0
+    first_label = 1 if split == "letters" else 0
+    parts = []
     # torchvision would unpack all six splits for good, and trust those files unchecked.
     with zipfile.ZipFile(path) as archive:
         for part in ("train", "test"):
-            files = (f"gzip/emnist-{split}-{part}-{kind}-ubyte.gz" for kind in _KINDS)
-            x, y = (idx.decode(gzip.decompress(archive.read(file))) for file in files)
-            parts.append((x.mT[:, None], y - first))  # the images are stored on their side
+            stem = f"gzip/emnist-{split}-{part}"
+            x = idx.decode(gzip.decompress(archive.read(f"{stem}-images-idx3-ubyte.gz")))
+            y = idx.decode(gzip.decompress(archive.read(f"{stem}-labels-idx1-ubyte.gz")))
+            upright = x.mT  # the images are stored transposed
+            parts.append((upright[:, None], y - first_label))
     return Dataset.pooled(label, parts, CLASSES[split])

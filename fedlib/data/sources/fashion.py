@@ -33,8 +33,9 @@ CLASSES = (
 def read(label: str) -> Dataset:
     load, from_makers = partial(idx.load, FILES), partial(idx.download, FILES, URL)
     parts = fetch.find(load, FOLDER, [*fetch.places(FOLDER, "FashionMNIST/raw"), INSTALLED])
-    wanted = ", ".join(f"{name}.gz" for name in FILES)
-    parts = parts or fetch.fetched(label, wanted, load, FOLDER, [from_makers, _from_debian])
+    if not parts:
+        wanted = ", ".join(f"{name}.gz" for name in FILES)
+        parts = fetch.fetched(label, wanted, load, FOLDER, [from_makers, _from_debian])
     return idx.pooled(label, parts, CLASSES)
 
 
@@ -45,7 +46,9 @@ def _from_debian(target: Path) -> None:
     with TemporaryDirectory() as scratch:
         try:
             folder = _extract_package(Path(scratch))
-            write_together((target / n, idx.unpack(FILES, n, folder / f"{n}.gz")) for n in FILES)
+            write_together(
+                (target / name, idx.unpack(FILES, name, folder / f"{name}.gz")) for name in FILES
+            )
         except (subprocess.SubprocessError, WrongFile) as error:
             said = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()
             reason = said.splitlines()[-1] if said else error

@@ -23,7 +23,9 @@ CLASSES = tuple(digits + ascii_uppercase + ascii_lowercase)
 def read(label: str) -> Dataset:
     for folder in fetch.places(FOLDER, "femnist/data"):
         train, test = (sorted((folder / part).glob("*.json")) for part in ("train", "test"))
-        if train and test and FOLDER in folder.parts[-2:]:
+        # `places` also lists the top data folders, where a train folder may be another dataset's.
+        is_femnists = FOLDER in folder.parts[-2:]
+        if train and test and is_femnists:
             return _from_leaf(label, train, test)
     return _from_parquet(label)
 
@@ -65,14 +67,14 @@ def _from_parquet(label: str) -> Dataset:
     shuffled = np.random.RandomState(0).permutation(len(table))  # a stream that NumPy never changes
     by_writer = shuffled[np.argsort(np.array(writers)[shuffled], kind="stable")]
     tested = np.zeros(len(table), bool)
-    tested[by_writer[9::10]] = True
+    tested[by_writer[9::10]] = True  # every tenth sample
     return _dataset(label, pixels, table["character"].to_numpy(), writers, tested)
 
 
 def _dataset(
     label: str, pixels: np.ndarray, y: np.ndarray, writers: list[str], tested: np.ndarray
 ) -> Dataset:
-    order = np.argsort(tested, kind="stable")
+    order = np.argsort(tested, kind="stable")  # the training samples, then the test samples
     names, client = np.unique(writers, return_inverse=True)
     return Dataset(
         label,

@@ -18,7 +18,7 @@ from fedlib.errors import InputError
 from fedlib.files import user_cache
 
 TIMEOUT = 10  # seconds to reach a server, which behind a firewall never answers
-PAUSE = 120  # seconds that a server may then fall silent
+PAUSE = 120  # seconds that a server may stay silent in the middle of a download
 _offline = ContextVar("offline", default=False)
 
 T = TypeVar("T")
@@ -51,7 +51,8 @@ class Remote:
 
     def copy_in(self, place: Path) -> Path | None:
         """The checked copy that this folder holds, if it holds one."""
-        if not (path := place / self.name).is_file():
+        path = place / self.name
+        if not path.is_file():
             return None
         self._check(path, path)
         return path
@@ -86,7 +87,8 @@ def places(folder: str, *others: str) -> list[Path]:
     roots = [user_cache() / "data"]
     if chosen := os.environ.get("FEDLIB_DATA"):
         roots.insert(0, Path(chosen).expanduser())
-    return [root / inner for root in roots for inner in (folder, *others, "")]
+    subfolders = (folder, *others, "")  # "" is the root itself
+    return [root / subfolder for root in roots for subfolder in subfolders]
 
 
 def find(load: Callable[[Path], T | None], folder: str, among: Sequence[Path]) -> T | None:
@@ -113,8 +115,12 @@ def fetched(
     folder: str,
     sources: Sequence[Callable[[Path], None]],
 ) -> T:
-    """What `load` reads in the cache, once the first of the `sources` that works has filled it."""
-    target, problems = cache_folder(folder), []
+    """Download a dataset into the cache, and return what `load` reads there.
+
+    The `sources` are tried in turn. `label` and `wanted` name the dataset and its files in errors.
+    """
+    target = cache_folder(folder)
+    problems = []
     if _offline.get():
         raise DataUnavailable(f"{label} is not on this machine, and a dry run downloads nothing.")
     try:
@@ -151,7 +157,7 @@ def downloaded(url: str, folder: Path) -> Iterator[Path]:
     part = folder / f"{url.rpartition('/')[2]}.part"
     try:
         _transfer(url, part)
-    except OSError as error:  # which the errors of `requests` are too
+    except OSError as error:  # this includes the errors of `requests`
         kept = ", and another attempt goes on from what came" if _size(part) else ""
         raise WrongFile(f"the download of {url} failed ({error}){kept}") from None
     try:
@@ -168,12 +174,15 @@ def _transfer(url: str, part: Path) -> None:
 
     while True:
         had = _size(part)
-        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={had}-"} if had else {})
+        headers = {"Accept-Encoding": "identity"}
+        if had:
+            headers["Range"] = f"bytes={had}-"
         try:
             with requests.get(url, headers=headers, stream=True, timeout=(TIMEOUT, PAUSE)) as reply:
                 if reply.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                     return  # there is no more
                 reply.raise_for_status()
+                # A server that ignores the range sends the whole file again.
                 first = had if reply.status_code == HTTPStatus.PARTIAL_CONTENT else 0
                 to_come = int(reply.headers.get("Content-Length", 0))
                 total = first + to_come if to_come else None  # a server need not say

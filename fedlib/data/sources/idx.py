@@ -16,6 +16,7 @@ from fedlib.files import write_together
 
 def decode(data: bytes) -> np.ndarray:
     """A file's labels [N] or images [N, H, W]."""
+    # The header is four bytes, of which the last counts the axes, and then four for each axis.
     axes = data[3]
     shape = np.frombuffer(data, ">u4", count=axes, offset=4)
     return np.frombuffer(data, np.uint8, offset=4 + 4 * axes).reshape(shape)
@@ -46,7 +47,7 @@ def download(sums: Mapping[str, str], url: str, target: Path) -> None:
 
 
 def unpack(sums: Mapping[str, str], name: str, path: Path) -> bytes:
-    """The checked contents of one of the files. Under any other name than its own, it is packed."""
+    """The checked contents of the file `name`. A `path` with another name must be gzipped."""
     try:
         data = path.read_bytes() if path.name == name else gzip.decompress(path.read_bytes())
     except (OSError, EOFError, zlib.error) as error:

@@ -19,8 +19,8 @@ def read(label: str) -> Dataset:
     # Loose files of these names are taken for Fashion-MNIST's, so MNIST needs a folder of its own.
     places = [path for path in fetch.places(FOLDER, "MNIST/raw") if path.name in (FOLDER, "raw")]
     load, download = partial(idx.load, FILES), partial(idx.download, FILES, URL)
-    wanted = f"a folder {FOLDER} with " + ", ".join(f"{name}.gz" for name in FILES)
-    parts = fetch.find(load, FOLDER, places) or fetch.fetched(
-        label, wanted, load, FOLDER, [download]
-    )
+    parts = fetch.find(load, FOLDER, places)
+    if not parts:
+        wanted = f"a folder {FOLDER} with " + ", ".join(f"{name}.gz" for name in FILES)
+        parts = fetch.fetched(label, wanted, load, FOLDER, [download])
     return idx.pooled(label, parts, "0123456789")

@@ -26,17 +26,19 @@ _WRITERS = 3_597  # FEMNIST's
 
 def outline(name: str | Path) -> Dataset:
     """A dataset of the right size, with blank images and even classes. A user's file is read."""
-    return _blank(name) if isinstance(name, str) and name in _FACTS else load_dataset(name)
+    if isinstance(name, str) and name in _FACTS:
+        return _blank(name)
+    return load_dataset(name)
 
 
 @cache
 def _blank(name: str) -> Dataset:
     size, n_train, shape, classes = _FACTS[name]
     pixels = np.broadcast_to(np.uint8(0), (size, *shape))  # which takes no memory
-    y, class_names = np.arange(size) % classes, tuple(map(str, range(classes)))
+    y = np.arange(size) % classes
+    class_names = tuple(map(str, range(classes)))
     if name != "femnist":
         return Dataset(LABELS[name], pixels, y, n_train, class_names)
-    writers = tuple(map(str, range(_WRITERS)))
-    return Dataset(
-        LABELS[name], pixels, y, n_train, class_names, np.arange(size) % _WRITERS, writers
-    )
+    writers = np.arange(size) % _WRITERS
+    writer_names = tuple(map(str, range(_WRITERS)))
+    return Dataset(LABELS[name], pixels, y, n_train, class_names, writers, writer_names)
