@@ -18,8 +18,10 @@ class Residual(nn.Module):
     def __init__(self, body: list[nn.Module], inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.body = nn.Sequential(*body)
-        same = stride == 1 and inputs == outputs
-        self.shortcut = nn.Sequential(*([] if same else conv_bn(inputs, outputs, 1, stride)))
+        if stride == 1 and inputs == outputs:
+            self.shortcut = nn.Sequential()  # with no layers, it returns its input
+        else:
+            self.shortcut = nn.Sequential(*conv_bn(inputs, outputs, 1, stride))
         self.relu = nn.ReLU()
 
     def forward(self, x: Tensor) -> Tensor:

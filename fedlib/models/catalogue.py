@@ -16,8 +16,8 @@ from fedlib.seeds import drawing_from, torch_stream
 class Architecture:
     label: str
     make: Callable[..., nn.Module]
-    layers: Mapping[str, str]
-    least_side: int  # below this, pooling leaves no pixel
+    layers: Mapping[str, str]  # from a layer's name in DeDES's Figure 4 to its submodule's
+    least_side: int  # in pixels: pooling leaves nothing of a smaller image. 0 allows rows too.
 
 
 _LENET = {"layer_1": "conv1", "last_layer": "fc3"}
@@ -49,10 +49,12 @@ def build(name: str, shape: Sequence[int], classes: int, rng: np.random.Generato
 
     `name` may be `file.py:Name`, for a class or function that takes `(shape, classes)`.
     """
-    architecture, shape = _architecture(name), tuple(map(int, shape))
-    if architecture.least_side and len(shape) != 3:
+    architecture = _architecture(name)
+    shape = tuple(map(int, shape))
+    least = architecture.least_side
+    if least and len(shape) != 3:
         raise InputError(f"{architecture.label} needs images, and these are rows. Use mlp.")
-    if min(shape[1:], default=0) < (least := architecture.least_side):
+    if min(shape[1:], default=0) < least:
         raise InputError(
             f"{architecture.label} needs images of at least {least} x {least} pixels, and these "
             f"are {shape[1]} x {shape[2]}. Enlarge them, or use another model."

@@ -20,7 +20,9 @@ def flops(module: nn.Module, shape: Sequence[int]) -> int:
     def count(layer: nn.Module, _inputs: object, output: Tensor) -> None:
         nonlocal operations
         if isinstance(layer, _ConvNd):
-            operations += output.numel() * (layer.weight[0].numel() + (layer.bias is not None))
+            operations += output.numel() * layer.weight[0].numel()
+            if layer.bias is not None:
+                operations += output.numel()
         elif isinstance(layer, nn.Linear):
             operations += output.numel() * layer.in_features
         elif isinstance(layer, _BatchNorm):

@@ -24,7 +24,7 @@ def densenet121(shape: tuple[int, int, int], classes: int) -> DeepNetwork:
     stem: list[nn.Module] = [conv(shape[0], width, 3)]
     stages: list[nn.Module] = []
     for depth in (6, 12, 24, 16):
-        if stages:
+        if stages:  # between two dense blocks, halve the channels and the image
             stages.append(nn.Sequential(*_bn_relu_conv(width, width // 2, 1), nn.AvgPool2d(2)))
             width //= 2
         stages.append(nn.Sequential(*(DenseLayer(width + i * GROWTH) for i in range(depth))))

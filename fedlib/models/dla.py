@@ -14,14 +14,16 @@ class Tree(nn.Module):
 
     def __init__(self, inputs: int, width: int, stride: int, deep: bool = False) -> None:
         super().__init__()
-        self.side = basic_block(inputs, width, stride) if deep else None
-        first = (
-            [Tree(inputs, width, stride), basic_block(width, width)]
-            if deep
-            else [basic_block(inputs, width, stride)]
-        )
-        self.chain = nn.ModuleList([*first, basic_block(width, width)])
-        self.root = nn.Sequential(*conv_bn((4 if deep else 2) * width, width, 1), nn.ReLU())
+        self.side: nn.Module | None = None
+        chain: list[nn.Module]
+        if deep:
+            self.side = basic_block(inputs, width, stride)
+            chain = [Tree(inputs, width, stride), basic_block(width, width)]
+        else:
+            chain = [basic_block(inputs, width, stride)]
+        self.chain = nn.ModuleList([*chain, basic_block(width, width)])
+        outputs_merged = 4 if deep else 2
+        self.root = nn.Sequential(*conv_bn(outputs_merged * width, width, 1), nn.ReLU())
 
     def forward(self, x: Tensor) -> Tensor:
         merged = [] if self.side is None else [self.side(x)]

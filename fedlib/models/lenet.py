@@ -34,7 +34,9 @@ def _network(
         layers[f"relu{i}"] = nn.ReLU()
         layers[f"pool{i}"] = nn.MaxPool2d(2)
         channels = out
-        height, width = ((side + 2 * padding - 4) // 2 for side in (height, width))
+        # A 5 x 5 convolution takes 4 pixels off each dimension, and pooling halves what is left.
+        height = (height + 2 * padding - 4) // 2
+        width = (width + 2 * padding - 4) // 2
     layers.update(
         flatten=nn.Flatten(),
         fc1=nn.Linear(channels * height * width, 120),

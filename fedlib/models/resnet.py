@@ -27,7 +27,8 @@ def _resnet(
     stages: list[nn.Module] = []
     inputs = 64
     for depth, width, stride in zip(depths, widths, (1, 2, 2, 2), strict=True):
-        first = block(inputs, width, stride)
-        stages.append(nn.Sequential(first, *(block(width, width, 1) for _ in range(depth - 1))))
+        blocks = [block(inputs, width, stride)]
+        blocks += [block(width, width, 1) for _ in range(depth - 1)]
+        stages.append(nn.Sequential(*blocks))
         inputs = width
     return DeepNetwork(stem, stages, inputs, classes)

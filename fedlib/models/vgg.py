@@ -35,11 +35,11 @@ class SpinalVGG(nn.Module):
         for name in self.blocks:
             x = getattr(self, name)(x)
         x = x.flatten(1)
-        a, b = x[:, 0 : self.middle], x[:, self.middle : self.features]
-        h1 = self.fc_spinal_layer1(a)
-        h2 = self.fc_spinal_layer2(torch.cat([b, h1], dim=1))
-        h3 = self.fc_spinal_layer3(torch.cat([a, h2], dim=1))
-        h4 = self.fc_spinal_layer4(torch.cat([b, h3], dim=1))
+        first_half, second_half = x[:, 0 : self.middle], x[:, self.middle : self.features]
+        h1 = self.fc_spinal_layer1(first_half)
+        h2 = self.fc_spinal_layer2(torch.cat([second_half, h1], dim=1))
+        h3 = self.fc_spinal_layer3(torch.cat([first_half, h2], dim=1))
+        h4 = self.fc_spinal_layer4(torch.cat([second_half, h3], dim=1))
         return self.fc_out(torch.cat([h1, h2, h3, h4], dim=1)).log_softmax(dim=1)
 
 
