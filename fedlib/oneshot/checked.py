@@ -9,7 +9,9 @@ from torch import Tensor
 
 from fedlib.oneshot.shares import signals
 
-SUPPORT = 0.3  # chosen on validation images, as was the root in `checked_shares`
+# The least `support` at which estimated shares are used. It was chosen on validation images, as was
+# the square root in `checked_shares`.
+SUPPORT = 0.3
 
 
 def support(weights: Sequence[Tensor]) -> float:
@@ -20,9 +22,13 @@ def support(weights: Sequence[Tensor]) -> float:
     """
     if min(weight.shape[1] for weight in weights) < 2:
         return 0.0
-    halves = (signals([weight[:, first::2] for weight in weights])[0] for first in (0, 1))
-    odd, even = ((energy - energy.mean(dim=0)).flatten() for energy in halves)
-    return float(F.cosine_similarity(odd, even, dim=0))
+
+    def evidence(features: slice) -> Tensor:
+        energy, _ = signals([weight[:, features] for weight in weights])
+        return (energy - energy.mean(dim=0)).flatten()
+
+    even, odd = evidence(slice(0, None, 2)), evidence(slice(1, None, 2))
+    return float(F.cosine_similarity(even, odd, dim=0))
 
 
 def checked_shares(shares: Tensor, weights: Sequence[Tensor], sizes: np.ndarray) -> Tensor | None:
@@ -34,6 +40,7 @@ def checked_shares(shares: Tensor, weights: Sequence[Tensor], sizes: np.ndarray)
     """
     if support(weights) <= SUPPORT:
         return None
+    # Each class's samples in the whole market, with half a sample added for each model.
     pooled = torch.as_tensor(sizes).to(shares) @ shares + len(sizes) / 2
     return F.normalize(shares / pooled.sqrt(), p=1)
 

@@ -40,13 +40,14 @@ def cluster(
 def kmeans_plus_plus(squared: np.ndarray, K: int, rng: np.random.Generator) -> list[int]:
     """Up to K models to start k-means from: each is the best of a few drawn far from the rest."""
     centres = [int(rng.integers(len(squared)))]
-    nearest = squared[centres[0]]
+    nearest = squared[centres[0]]  # each model's squared distance to its nearest centre
+    candidates = 2 + int(np.log(K))  # as in scikit-learn
     while len(centres) < K and nearest.any():
-        drawn = rng.choice(len(squared), 2 + int(np.log(K)), p=nearest / nearest.sum())
-        after = np.minimum(nearest, squared[drawn])
-        best = after.sum(axis=1).argmin()
+        drawn = rng.choice(len(squared), candidates, p=nearest / nearest.sum())
+        nearest_if_chosen = np.minimum(nearest, squared[drawn])
+        best = nearest_if_chosen.sum(axis=1).argmin()
         centres.append(int(drawn[best]))
-        nearest = after[best]
+        nearest = nearest_if_chosen[best]
     return centres
 
 
@@ -58,12 +59,12 @@ def lloyd(squared: np.ndarray, centres: list[int]) -> np.ndarray:
     """
     labels = squared[centres].argmin(axis=0)
     for _ in range(_LLOYD_STEPS):
-        labels = np.unique(labels, return_inverse=True)[1]  # skips a cluster that emptied
+        labels = _renumbered(labels)  # in case a cluster has become empty
         to_means = np.empty((labels.max() + 1, len(squared)))
-        for c, row in enumerate(to_means):
+        for c in range(len(to_means)):
             members = labels == c
-            row[:] = squared[members].mean(axis=0)
-            row -= row[members].mean() / 2
+            to_means[c] = squared[members].mean(axis=0)
+            to_means[c] -= to_means[c, members].mean() / 2
         previous, labels = labels, to_means.argmin(axis=0)
         if np.array_equal(previous, labels):
             break
@@ -75,12 +76,20 @@ def _hierarchical(distances: np.ndarray, K: int, method: str) -> np.ndarray:
     from scipy.spatial.distance import squareform
 
     m = len(distances)
-    merges = linkage(squareform(distances, checks=False), method)[: m - K, :2].astype(int)
-    # Cutting after m - K merges gives K clusters even where merge heights tie or decrease.
-    root = np.arange(2 * m - K)
+    # Each step merges two clusters. The models are 0 to m - 1, and step i makes cluster m + i.
+    steps = linkage(squareform(distances, checks=False), method)
+    # Stopping after m - K steps gives K clusters even where merge heights tie or decrease.
+    merged_pairs = steps[: m - K, :2].astype(int)
+    final_cluster = np.arange(2 * m - K)
     for step in reversed(range(m - K)):
-        root[merges[step]] = root[m + step]
-    return np.unique(root[:m], return_inverse=True)[1]
+        final_cluster[merged_pairs[step]] = final_cluster[m + step]
+    return _renumbered(final_cluster[:m])
+
+
+def _renumbered(labels: np.ndarray) -> np.ndarray:
+    """The same clusters, numbered 0, 1, 2... without gaps."""
+    _, numbers = np.unique(labels, return_inverse=True)
+    return numbers
 
 
 def _spectral(squared: np.ndarray, K: int, rng: np.random.Generator) -> np.ndarray:
@@ -97,9 +106,9 @@ def _dbscan(distances: np.ndarray, K: int) -> np.ndarray:
     """DBSCAN takes a radius, not K: try ten, and keep the most clusters that K allows."""
     from sklearn.cluster import DBSCAN
 
-    neighbour = np.where(distances > 0, distances, np.inf).min(axis=1)
+    to_nearest = np.where(distances > 0, distances, np.inf).min(axis=1)
     best = np.zeros(len(distances), np.int64)
-    for radius in np.quantile(neighbour, np.linspace(1, 0.1, 10)):
+    for radius in np.quantile(to_nearest, np.linspace(1, 0.1, 10)):
         labels = DBSCAN(radius, min_samples=2, metric="precomputed").fit_predict(distances)
         if best.max() < labels.max() < K:
             best = labels

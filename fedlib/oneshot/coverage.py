@@ -20,11 +20,11 @@ def select_by_coverage(counts: Tensor, K: int) -> NDArray[np.int64]:
     """
     K = check_team_size(K, len(counts))
     N = counts.double().cpu().numpy()
-    held = np.ones(N.shape[1])
+    held = np.ones(N.shape[1])  # 1 + Σ_team N_ic, for each class c
     team = np.empty(K, dtype=np.int64)
     for turn in range(K):
         value = np.log(held + N).sum(axis=1)
-        value[team[:turn]] = -np.inf
+        value[team[:turn]] = -np.inf  # no model joins twice
         team[turn] = value.argmax()
         held += N[team[turn]]
     return team
@@ -35,7 +35,9 @@ def select_by_pairs(counts: Tensor, K: int) -> NDArray[np.int64]:
 
     Only a member that has seen both of two classes can tell them apart.
     """
-    first, second = counts[:, torch.triu_indices(counts.shape[1], counts.shape[1], 1)].unbind(1)
+    classes = counts.shape[1]
+    c, d = torch.triu_indices(classes, classes, offset=1)  # every pair with c < d
+    first, second = counts[:, c], counts[:, d]
     return select_by_coverage(first * second / (first + second), K)
 
 

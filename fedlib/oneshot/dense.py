@@ -4,6 +4,7 @@ Each round trains a fresh generator against the teachers, adds its best batch to
 and trains the student on the pool. No real image is used.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -19,7 +20,9 @@ from torch.utils.checkpoint import checkpoint
 from fedlib.seeds import drawing_from
 from fedlib.validation import Count, Positive, Rate, check_fields
 
-_LARGE = 500_000  # parameters; the small networks have under a third of this
+# A network with this many parameters is too large to keep in a graph beside the other teachers.
+# The small networks have under a third of this.
+_LARGE = 500_000
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,8 @@ class Generator(nn.Module):
     def __init__(self, shape: Sequence[int], latent: int, width: int) -> None:
         super().__init__()
         channels, self.height, self.breadth = shape
-        self.seed_shape = (2 * width, -(-self.height // 4), -(-self.breadth // 4))
+        # The image starts at a quarter of its size, and is doubled twice.
+        self.seed_shape = (2 * width, math.ceil(self.height / 4), math.ceil(self.breadth / 4))
         self.project = nn.Linear(latent, torch.Size(self.seed_shape).numel())
         self.blocks = nn.Sequential(
             nn.BatchNorm2d(2 * width),
@@ -61,7 +65,8 @@ class Generator(nn.Module):
         )
         for layer in self.modules():
             if isinstance(layer, nn.Linear | nn.Conv2d | nn.BatchNorm2d):
-                nn.init.normal_(layer.weight, float(isinstance(layer, nn.BatchNorm2d)), 0.02)
+                mean = 1.0 if isinstance(layer, nn.BatchNorm2d) else 0.0
+                nn.init.normal_(layer.weight, mean, std=0.02)
                 if layer.bias is not None:
                     nn.init.zeros_(layer.bias)
 
@@ -93,10 +98,13 @@ class Teacher(nn.Module):
 
     def with_bn_loss(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The logits, and how far the batch's statistics are from those BatchNorm remembers."""
-        outputs = [_within_memory(c, partial(_with_gaps, c), x) for c in self.clients]
-        logits = torch.stack([logits for logits, _ in outputs]).mean(dim=0)
-        gaps = [gap for _, gaps in outputs for gap in gaps]
-        return logits, torch.stack([x.new_zeros(()), *gaps]).sum()
+        logits = []
+        gaps = [x.new_zeros(())]  # so that models without BatchNorm give a loss of zero
+        for client in self.clients:
+            own_logits, own_gaps = _within_memory(client, partial(_with_gaps, client), x)
+            logits.append(own_logits)
+            gaps += own_gaps
+        return torch.stack(logits).mean(dim=0), torch.stack(gaps).sum()
 
 
 def _with_gaps(client: nn.Module, x: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -117,7 +125,10 @@ def _with_gaps(client: nn.Module, x: Tensor) -> tuple[Tensor, list[Tensor]]:
 
 
 def _within_memory(network: nn.Module, forward: Callable[[Tensor], Any], x: Tensor) -> Any:
-    """`forward(x)`. A large network runs again for its gradient, so one graph is held at a time."""
+    """`forward(x)`, without keeping a large network's activations in memory.
+
+    The backward pass computes them again, so it holds those of only one network at a time.
+    """
     if sum(weight.numel() for weight in network.parameters()) < _LARGE:
         return forward(x)
     return checkpoint(forward, x, use_reentrant=False, preserve_rng_state=False)
@@ -125,8 +136,9 @@ def _within_memory(network: nn.Module, forward: Callable[[Tensor], Any], x: Tens
 
 def divergence(teacher: Tensor, student: Tensor, temperature: float = 1.0) -> Tensor:
     """T² KL(softmax(teacher / T) ‖ softmax(student / T)) for each sample."""
-    p, q = (F.log_softmax(logits / temperature, dim=1) for logits in (teacher, student))
-    return temperature**2 * (p.exp() * (p - q)).sum(dim=1)
+    log_p = F.log_softmax(teacher / temperature, dim=1)
+    log_q = F.log_softmax(student / temperature, dim=1)
+    return temperature**2 * (log_p.exp() * (log_p - log_q)).sum(dim=1)
 
 
 def boundary_loss(teacher: Tensor, student: Tensor) -> Tensor:
@@ -144,6 +156,7 @@ def augment(images: Tensor, padding: int, generator: torch.Generator) -> Tensor:
     rows = top + torch.arange(height, device=device)
     columns = left + torch.arange(width, device=device)
     columns = torch.where(mirror, columns.flip(1), columns)
+    # For each pixel of a crop, its position in the padded image, counted row by row.
     source = rows[:, :, None] * (width + 2 * padding) + columns[:, None, :]
     padded = F.pad(images, [padding] * 4).flatten(2)
     return padded.gather(2, source.view(n, 1, -1).expand(-1, channels, -1)).view_as(images)
@@ -185,7 +198,7 @@ class Dense:
         weights = torch.tensor([1.0, recipe.bn_weight, recipe.boundary_weight], device=device)
         best_images = torch.zeros(recipe.batch, *self.shape, device=device)
         best_losses = torch.full((3,), torch.inf, device=device)
-        lowest = best_losses[0]
+        lowest = torch.full((), torch.inf, device=device)
         student.eval()
         for _ in range(recipe.steps):
             images = network(noise)

@@ -15,8 +15,9 @@ def threshold(
 ) -> float:
     """The score delta below which a model is dropped.
 
-    The authors' code climbs `s` inter-quantile ranges from the lowest score. Their 2022
-    supplement descends as far from the lower quantile, like a box plot's whisker.
+    The margin is `s` times the gap between the scores' quantiles `p_low` and `p_high`. The authors'
+    code adds it to the lowest score. Their 2022 supplement subtracts it from the lower quantile,
+    like a box plot's whisker.
     """
     lowest, low, high = np.quantile(np.asarray(scores, float), [0, p_low, p_high])
     margin = s * (high - low)
@@ -26,7 +27,7 @@ def threshold(
 
 def passing(scores: np.ndarray, delta: float) -> np.ndarray:
     """The ids of the models that reach the threshold."""
-    # A score that equals delta on paper must pass whether it is written 0.7 or 70.
+    # Allow for rounding, so that a score equal to delta passes whether it is written 0.7 or 70.
     return np.flatnonzero(scores >= delta - 1e-12 * abs(delta))
 
 

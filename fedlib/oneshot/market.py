@@ -68,8 +68,9 @@ class Market:
     @property
     def files(self) -> list[Path]:
         """Each model's checkpoint. Empty if the market is kept as representations only."""
-        folder = self.folder
-        return [folder / f"client-{c}.safetensors" for c in self.clients] if folder else []
+        if self.folder is None:
+            return []
+        return [self.folder / f"client-{client}.safetensors" for client in self.clients]
 
     def vectors(self, layer: str = "last_layer") -> Sequence[np.ndarray]:
         """Each model's representation: one named layer, flattened."""
@@ -89,8 +90,11 @@ class Market:
         return dedes(vectors, self.scores, self.sizes, K, rng, settings, self.architectures)
 
     def accuracy(self, team: Sequence[int] | np.ndarray, vote: Any = None, **given: Any) -> float:
-        """The test accuracy, in percent, of a team under DeDES's vote, or under one that `voter`
-        takes. `shares=` grants that vote other class shares than the estimated ones."""
+        """A team's test accuracy, in percent.
+
+        `vote` is anything that `voter` takes, and by default DeDES's vote. Pass `shares=` to give
+        that vote other class shares than the estimated ones.
+        """
         team, test = np.sort(team), self.test
         if vote is None:
             return test.accuracy(voting.vote(test.labels[team], self.sizes[team]))
@@ -107,14 +111,16 @@ class Market:
     @classmethod
     def assemble(cls, record: Mapping[str, Any], folder: Path | None = None) -> "Market":
         """The market that a training job recorded, without the clients that diverged."""
-        groups = record["groups"]
+        groups = record["groups"]  # one for each cohort, in the order of training
         clients = np.concatenate([group["clients"] for group in groups])
-        sound = ~np.concatenate([group["diverged"] for group in groups])
-        order = np.array([i for i in np.argsort(clients) if sound[i]])
-        model_of = np.full(len(clients), -1)
+        diverged = np.concatenate([group["diverged"] for group in groups])
+        # The recorded rows that become the market's models, sorted by client.
+        order = np.array([i for i in np.argsort(clients) if not diverged[i]])
+        model_of = np.full(len(clients), -1)  # by client
         model_of[clients[order]] = np.arange(len(order))
 
         def ragged(name: str) -> list[np.ndarray]:
+            """Each model's entry under `name`, as a list, since their shapes may differ."""
             rows = [row for group in groups for row in group[name]]
             return [rows[i] for i in order]
 
@@ -132,17 +138,23 @@ class Market:
             )
 
         names = [group["architecture"] for group in groups for _ in group["clients"]]
-        per_model = ["scores", "sizes", "upload_bytes", "clients", "counts", "own_accuracy"]
         return cls(
             architectures=tuple(names[i] for i in order),
+            scores=stacked("scores"),
+            sizes=stacked("sizes"),
             head_weights=ragged("head_weights"),
             head_biases=ragged("head_biases"),
             layers={name: ragged(f"layer_{name}") for name in record["layers"]},
+            upload_bytes=stacked("upload_bytes"),
+            clients=stacked("clients"),
+            counts=stacked("counts"),
+            own_accuracy=stacked("own_accuracy"),
+            loss_curves=stacked("loss_curves"),
+            score_curves=stacked("score_curves"),
             test=predictions("test"),
             validation=predictions("validation"),
             averages=record["averages"],
-            diverged=tuple(sorted(clients[~sound].tolist())),
+            diverged=tuple(sorted(clients[diverged].tolist())),
             folder=folder,
             noise_shares=stacked("noise_shares") if "noise_shares" in groups[0] else None,
-            **{name: stacked(name) for name in [*per_model, "loss_curves", "score_curves"]},
         )

@@ -19,8 +19,11 @@ def label_leakage(estimated: Tensor, counts: Tensor) -> float:
     1 means that the shares are known exactly; 0 or less, that the attack learnt nothing. It is
     NaN if the uniform guess is already exact.
     """
-    blind = float(share_error(torch.full_like(estimated, 1 / counts.shape[1]), counts).mean())
-    return 1 - float(share_error(estimated, counts).mean()) / blind if blind > 1e-6 else torch.nan
+    uniform = torch.full_like(estimated, 1 / counts.shape[1])
+    uniform_error = float(share_error(uniform, counts).mean())
+    if uniform_error <= 1e-6:  # zero, but for rounding
+        return torch.nan
+    return 1 - float(share_error(estimated, counts).mean()) / uniform_error
 
 
 def membership_auc(member_losses: Tensor, outsider_losses: Tensor) -> float:

@@ -49,10 +49,14 @@ def reduce_groups(
 
     Each group is reduced alone, to the shortest vector's length or the smallest group's size.
     """
-    members = [[i for i, own in enumerate(groups) if own == g] for g in dict.fromkeys(groups)]
-    d = min(*map(len, vectors), *map(len, members))
+    members: dict[Hashable, list[int]] = {}
+    for i, group in enumerate(groups):
+        members.setdefault(group, []).append(i)
+    shortest_vector = min(len(vector) for vector in vectors)
+    smallest_group = min(len(ids) for ids in members.values())
+    d = min(shortest_vector, smallest_group)
     stacked = np.empty((len(vectors), d))
-    for ids in members:
+    for ids in members.values():
         stacked[ids] = reduce(np.stack([vectors[i] for i in ids]), d, reduction, kernel)
     return stacked
 
@@ -77,6 +81,7 @@ def squared_distances(rows: np.ndarray) -> np.ndarray:
         block = scale(rows[:, start : start + _COLUMNS_AT_ONCE])
         block -= block.mean(axis=0)  # moves no distance, and keeps single precision accurate
         gram += block @ block.T
+    # |a - b|² = |a|² + |b|² - 2 a·b, worked out in place. Rounding can take it below zero.
     norms = gram.diagonal().copy()
     gram *= -2
     gram += np.add.outer(norms, norms)

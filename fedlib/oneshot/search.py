@@ -74,11 +74,13 @@ def grid_search(
     for tau, p_low, p_high, s in product(*GRID.values()):
         settings = replace(base, tau=tau, p_low=p_low, p_high=p_high, s=s)
         _, kept, _ = shortlist(scores, K, settings)
-        if (key := kept.tobytes()) not in clusterings:
+        key = kept.tobytes()  # an array cannot be a dict's key
+        if key not in clusterings:
             distances = represent(vectors, kept, base, architectures)
             clusterings[key] = cluster_kept(distances, kept, len(scores), K, base, deepcopy(rng))
         members, _ = representatives(clusterings[key], scores, sizes, settings)
-        if (team := tuple(members.tolist())) not in judged:
+        team = tuple(members.tolist())
+        if team not in judged:
             judged[team] = federated_score(members, sizes, validation)
         trials.append(Trial(settings, team, judged[team]))
     return trials
@@ -86,18 +88,20 @@ def grid_search(
 
 def federated_score(team: np.ndarray, sizes: np.ndarray, validation: Predictions) -> float:
     """Eq. 6: the team's accuracy at each member, weighted by that member's validation samples."""
-    theirs = np.isin(validation.owners, team)
-    right = vote(validation.labels[team][:, theirs], sizes[team]) == validation.truth[theirs]
+    theirs = np.isin(validation.owners, team)  # the images that the members hold
+    answers = vote(validation.labels[team][:, theirs], sizes[team])
+    right = answers == validation.truth[theirs]
     return 100 * int(right.sum()) / max(1, len(right))
 
 
 def extra_downloads(trials: Sequence[Trial]) -> int:
     """How many models the search sends to clients, if none is sent the same model twice."""
     teams = {trial.team for trial in trials}
-    sent = np.zeros((1 + max(map(max, teams)),) * 2, bool)
+    m = 1 + max(max(team) for team in teams)
+    sent = np.zeros((m, m), bool)  # whether client i is sent model j
     for team in teams:
         sent[np.ix_(team, team)] = True
-    return int(sent.sum() - sent.trace())
+    return int(sent.sum() - sent.trace())  # a client already has its own
 
 
 def every_team(market: Market) -> dict[tuple[int, ...], float]:
@@ -105,8 +109,11 @@ def every_team(market: Market) -> dict[tuple[int, ...], float]:
     m = len(market)
     if m > MOST_ENUMERATED:
         raise InputError(f"{m} models make too many teams to try. Use at most {MOST_ENUMERATED}.")
-    teams = (team for K in range(1, m + 1) for team in combinations(range(m), K))
-    return {(): 0.0} | {team: market.accuracy(team) for team in teams}
+    accuracies: dict[tuple[int, ...], float] = {(): 0.0}
+    for K in range(1, m + 1):
+        for team in combinations(range(m), K):
+            accuracies[team] = market.accuracy(team)
+    return accuracies
 
 
 def rank(accuracy: float, teams: dict[tuple[int, ...], float]) -> int:

@@ -32,9 +32,9 @@ class Settings:
     """DeDES's settings. The defaults are the paper's."""
 
     tau: Share = 0.9  # a cluster whose median size / largest size is below this picks by data
-    p_low: Share = 0.25  # the filter's two quantiles...
-    p_high: Share = 0.75
-    s: Rate = 1.0  # ...and how many times the gap between them it moves the threshold
+    p_low: Share = 0.25  # the filter's lower quantile of the scores
+    p_high: Share = 0.75  # its upper quantile
+    s: Rate = 1.0  # the filter's margin, in multiples of the gap between those quantiles
     rule: Rule = "code"
     reduction: Reduction = "none"
     kernel: Kernel = "linear"
@@ -100,8 +100,12 @@ class Selection:
         if c == UNCLUSTERED:
             return "passed over: DBSCAN put it in no cluster"
         size = np.count_nonzero(self.clusters == c)
-        merit = "the most data" if self.by_data[c] else "the best score"
-        merit = "your step's choice" if self.own_choice else merit
+        if self.own_choice:
+            merit = "your step's choice"
+        elif self.by_data[c]:
+            merit = "the most data"
+        else:
+            merit = "the best score"
         if model not in self.team:
             return f"passed over: another model has {merit} in cluster {c} ({size} models)"
         note = ", readmitted from below the threshold" if model in self.readmitted else ""
@@ -132,7 +136,8 @@ def dedes(
     team, by_data = representatives(clusters, scores, sizes, settings, steps)  # 4. choose
 
     selection = Selection(team, delta, kept, readmitted, clusters, by_data, bool(steps.choose))
-    _warn_if_unusual(selection, K, settings, len(set(_groups(vectors, kept, architectures))) > 1)
+    mixed = len(set(_groups(vectors, kept, architectures))) > 1
+    _warn_if_unusual(selection, K, settings, mixed)
     return selection
 
 
@@ -258,28 +263,42 @@ def representatives(
     steps: Steps = PAPERS_STEPS,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The team of one model per cluster, and whether each cluster picked by data."""
-    team, by_data = [], np.zeros(clusters.max() + 1, bool)
+    team = []
+    by_data = np.zeros(clusters.max() + 1, bool)
     for c in np.unique(clusters[clusters != UNCLUSTERED]):
         members = np.flatnonzero(clusters == c)
         if steps.choose:
-            found, places = steps.choose(scores[members], sizes[members]), range(len(members))
-            wanted = f"a position from 0 to {places[-1]}"
-            team.append(members[int(_returned("choose", found, (), wanted, places))])
-            continue
-        descending = np.sort(sizes[members])[::-1]
-        uneven = descending[len(members) // 2] / descending[0] < settings.tau
-        by_data[c] = {"mixed": uneven, "score": False, "data": True}[settings.representative]
-        team.append(members[(sizes if by_data[c] else scores)[members].argmax()])
+            found = steps.choose(scores[members], sizes[members])
+            wanted = f"a position from 0 to {len(members) - 1}"
+            position = int(_returned("choose", found, (), wanted, range(len(members))))
+        elif _picks_by_data(sizes[members], settings):
+            by_data[c] = True
+            position = int(sizes[members].argmax())
+        else:
+            position = int(scores[members].argmax())
+        team.append(members[position])
     return np.sort(team), by_data
+
+
+def _picks_by_data(sizes: np.ndarray, settings: Settings) -> bool:
+    """Whether a cluster with these sizes takes its largest model, and not its best-scoring one."""
+    if settings.representative != "mixed":
+        return settings.representative == "data"
+    descending = np.sort(sizes)[::-1]
+    largest, median = descending[0], descending[len(sizes) // 2]
+    return median / largest < settings.tau
 
 
 def _returned(
     step: str, value: Any, shape: tuple[int, ...], wanted: str, allowed: range | None = None
 ) -> np.ndarray:
-    """What a user's step gave, once it is known to fit the next."""
+    """Check that a user's step returned finite numbers of this shape, and give them as floats."""
     numbers = np.asarray(value)
-    fits = numbers.shape == shape and numbers.dtype.kind in "iuf" and np.isfinite(numbers).all()
-    if not fits or (allowed is not None and not np.isin(numbers, allowed).all()):
+    is_numeric = numbers.dtype.kind in "iuf"  # integer, unsigned or float
+    fits = numbers.shape == shape and is_numeric and np.isfinite(numbers).all()
+    if fits and allowed is not None:
+        fits = np.isin(numbers, allowed).all()
+    if not fits:
         raise InputError(f"The step `{step}` returned {numbers.tolist()!r:.60}. Return {wanted}.")
     return numbers.astype(float)
 
@@ -321,7 +340,9 @@ def _numbers(name: str, values: ArrayLike) -> np.ndarray:
     numbers = np.asarray(values, float)
     if numbers.ndim != 1:
         raise InputError(f"The {name}s have shape {numbers.shape}. Give one number per model.")
-    for i in np.flatnonzero(~np.isfinite(numbers)):
+    not_finite = np.flatnonzero(~np.isfinite(numbers))
+    if len(not_finite):
+        i = not_finite[0]
         raise InputError(f"Model {i} has {name} {numbers[i]}. Correct it, or leave the model out.")
     return numbers
 
@@ -334,5 +355,6 @@ def _vector(vectors: Vectors, model: int) -> np.ndarray:
 def _groups(
     vectors: Vectors, kept: np.ndarray, architectures: Sequence[Hashable] | None
 ) -> list[Hashable]:
+    """Each kept model's architecture and length. Only models alike in both can be compared."""
     names = [None] * len(vectors) if architectures is None else architectures
     return [(names[i], _vector(vectors, i).size) for i in kept]

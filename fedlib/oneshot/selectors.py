@@ -41,8 +41,13 @@ class Uploads:
     def of(cls, market: Any, **changes: Any) -> "Uploads":
         """A trained market without its label counts and its predictions."""
         if not isinstance(market, Uploads):
-            heads = market.head_weights, market.head_biases
-            market = cls(market.scores, market.sizes, *heads, market.architectures)
+            market = cls(
+                market.scores,
+                market.sizes,
+                market.head_weights,
+                market.head_biases,
+                market.architectures,
+            )
         return replace(market, scores=market.scores.copy(), sizes=market.sizes.copy(), **changes)
 
     def __len__(self) -> int:
@@ -53,7 +58,7 @@ class Uploads:
         return len(self.head_weights[0])
 
     def vectors(self) -> list[np.ndarray]:
-        """Each last layer as one vector: its weight, then its bias. Or else `layers`."""
+        """A vector for each model: `layers` if given, else its last layer's weight, then bias."""
         if self.layers is not None:
             return list(self.layers)
         heads = zip(self.head_weights, self.head_biases, strict=True)
@@ -61,17 +66,22 @@ class Uploads:
 
     def counts(self) -> Tensor:
         """Each model's samples of each class, [models, classes], as Coverage estimates them."""
-        heads = self.head_weights, self.head_biases
-        shares = estimate_shares(*heads) if self.shares is None else torch.as_tensor(self.shares)
+        if self.shares is None:
+            shares = estimate_shares(self.head_weights, self.head_biases)
+        else:
+            shares = torch.as_tensor(self.shares)
         return smoothed_counts(shares, self.sizes)
 
     def members(self, team: np.ndarray) -> "Uploads":
         """The entries of these models alone."""
-        lists: Any = self.head_weights, self.head_biases, self.architectures
-        weights, biases, names = ([values[i] for i in team] for values in lists)
-        shares = None if self.shares is None else self.shares[team]
         return Uploads(
-            self.scores[team], self.sizes[team], weights, biases, names, self.settings, shares
+            scores=self.scores[team],
+            sizes=self.sizes[team],
+            head_weights=[self.head_weights[i] for i in team],
+            head_biases=[self.head_biases[i] for i in team],
+            architectures=[self.architectures[i] for i in team],
+            settings=self.settings,
+            shares=None if self.shares is None else self.shares[team],
         )
 
 
@@ -104,12 +114,11 @@ class Named:
 
 
 class Selector(Named):
-    """A function that picks a team. Whichever it is, it finds `settings` on its market."""
+    """A function that picks a team. It is shown only the market's `Uploads`."""
 
     def __call__(self, market: Any, K: int, rng: np.random.Generator, **given: Any) -> np.ndarray:
         team = np.asarray(self.run(Uploads.of(market, **given), K, rng))
-        whole = team.ndim == 1 and team.dtype.kind in "iu"
-        if not (whole and 0 < len(set(team) & set(range(len(market)))) == len(team) <= K):
+        if not _is_a_team(team, K, len(market)):
             raise InputError(
                 f"The selector {self.plugin or self.label} returned {team.tolist()!r:.60}. Return "
                 f"up to {K} different indices, from 0 to {len(market) - 1}."
@@ -117,9 +126,20 @@ class Selector(Named):
         return team
 
 
+def _is_a_team(team: np.ndarray, K: int, m: int) -> bool:
+    """Whether it lists from 1 to K different models, out of m."""
+    if team.ndim != 1 or team.dtype.kind not in "iu":  # signed or unsigned integers
+        return False
+    all_different = len(set(team)) == len(team)
+    all_exist = set(team) <= set(range(m))
+    return 1 <= len(team) <= K and all_different and all_exist
+
+
 def _dedes(market: Uploads, K: int, rng: Any) -> np.ndarray:
-    uploads = market.vectors(), market.scores, market.sizes
-    return dedes(*uploads, K, rng, market.settings, market.architectures).team
+    selection = dedes(
+        market.vectors(), market.scores, market.sizes, K, rng, market.settings, market.architectures
+    )
+    return selection.team
 
 
 def _coverage(market: Uploads, K: int, rng: Any) -> np.ndarray:

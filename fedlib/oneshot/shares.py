@@ -18,7 +18,7 @@ from torch import Tensor
 
 from fedlib.errors import InputError
 
-_TINY = 1e-30
+_TINY = 1e-30  # added where a divisor could be zero
 
 
 class Calibration(NamedTuple):
@@ -44,20 +44,25 @@ def estimate_shares(weights: Any, biases: Any = None) -> Tensor:
 
 @torch.no_grad()
 def signals(weights: Any, biases: Any = None) -> tuple[Tensor, Tensor]:
-    """[m, C] each: a row's positive energy over the model's mean, and its standardised bias."""
-    biases = [None] * len(weights) if biases is None else biases
+    """The two kinds of evidence of how much each model saw of each class, both [m, C].
+
+    A class's *energy* is the squared length of the positive part of its row, after the mean row is
+    taken away. It is given as a multiple of the model's mean energy. Its *offset* is its bias,
+    standardised over the model's classes.
+    """
+    if biases is None:
+        biases = [None] * len(weights)
     if len(biases) != len(weights) or not len(weights):
         raise InputError(f"There are {len(weights)} weights and {len(biases)} biases. Give m each.")
     m, classes = len(weights), len(weights[0])
-    lengths, offset, noise = torch.empty(m, classes), torch.zeros(m, classes), torch.empty(m, 1)
+    lengths = torch.empty(m, classes)
+    offset = torch.zeros(m, classes)
+    noise = torch.empty(m, 1)
     # One layer at a time stays in the CPU's cache, which is faster than one large tensor.
     for i, (given, bias) in enumerate(zip(weights, biases, strict=True)):
         weight = torch.as_tensor(given).float()
-        if (
-            weight.ndim != 2
-            or len(weight) != classes
-            or (bias is not None and len(bias) != classes)
-        ):
+        bias_fits = bias is None or len(bias) == classes
+        if weight.ndim != 2 or len(weight) != classes or not bias_fits:
             raise InputError(
                 f"Model {i}'s last layer, of shape {tuple(weight.shape)}, needs a row and any "
                 f"bias for each of model 0's {classes} classes. Leave it out."
@@ -68,7 +73,9 @@ def signals(weights: Any, biases: Any = None) -> tuple[Tensor, Tensor]:
         if bias is not None:
             offset[i] = torch.as_tensor(bias)
     energy = lengths.square()
-    for i in torch.nonzero(~(energy + noise + offset).isfinite())[:1, 0].tolist():
+    not_finite = ~(energy + noise + offset).isfinite().all(dim=1)
+    if not_finite.any():
+        i = int(not_finite.nonzero()[0])
         raise InputError(f"Model {i}'s last layer holds NaN or infinite values. Leave it out.")
     energy = (energy + _TINY) / (energy + _TINY).mean(dim=1, keepdim=True)
     offset = offset - offset.mean(dim=1, keepdim=True)
@@ -79,10 +86,12 @@ def signals(weights: Any, biases: Any = None) -> tuple[Tensor, Tensor]:
 
 def shares_from_signals(energy: Tensor, offset: Tensor, calibration: Calibration) -> Tensor:
     """A saturating power of the energy, tilted by the bias, shrunk towards uniform."""
-    steepness, saturation, bias, chance = calibration
-    log_shares = F.logsigmoid(steepness * (energy / saturation).log()) + bias * offset
-    spread = log_shares.var(dim=1, correction=0, keepdim=True) + _TINY
-    return (log_shares * (1 - chance**2 / spread).clamp(min=0)).softmax(dim=1)
+    steepness, saturation, bias_weight, chance = calibration
+    log_shares = F.logsigmoid(steepness * (energy / saturation).log()) + bias_weight * offset
+    # Keep only the part of the classes' variance that chance alone would not give.
+    variance = log_shares.var(dim=1, correction=0, keepdim=True) + _TINY
+    beyond_chance = (1 - chance**2 / variance).clamp(min=0)
+    return (log_shares * beyond_chance).softmax(dim=1)
 
 
 def smoothed_counts(shares: Tensor, sizes: Tensor | ArrayLike) -> Tensor:

@@ -22,6 +22,8 @@ from fedlib.cohort import (
     sgd,
 )
 
+_UNSEEN_COUNT = 0.1  # added to every class's count, so that a class with none has a logarithm
+
 
 @dataclass(frozen=True, eq=False)
 class BestEpochs:
@@ -55,10 +57,13 @@ def train_clients(
     """SGD with cosine decay to zero, stepped per epoch. The earliest best epoch wins.
 
     `counts` is each client's samples of each class, which a `loss` finds in its `state`. Outputs
-    beyond those classes are never an answer. After each epoch, `progress` gets the
-    fraction done, and a function that gives the `saved` to go on from.
+    beyond those classes are never an answer.
+
+    After each epoch, `progress` gets the fraction done, and a function that returns the state so
+    far. Pass that state as `saved` to resume.
     """
-    state, classes = ({}, None) if counts is None else ({"counts": counts}, counts.shape[1])
+    state = {} if counts is None else {"counts": counts}
+    classes = None if counts is None else counts.shape[1]
 
     def rate(epoch: int) -> float:
         return lr * (1 + math.cos(math.pi * epoch / epochs)) / 2
@@ -72,7 +77,8 @@ def train_clients(
     for epoch in range(len(scores), epochs):
         out = trainer.run(epoch)
         score = evaluate(net, out.models, pool, validation, among(classes)).accuracy
-        better = np.flatnonzero(score > np.max(scores, axis=0, initial=-1))
+        best_so_far = np.max(scores, axis=0, initial=-1)  # -1 before the first epoch
+        better = np.flatnonzero(score > best_so_far)
         rows = torch.as_tensor(better, device=best.device)
         best[rows] = out.models[rows]
         losses.append(np.array(out.loss.tolist()))
@@ -89,7 +95,7 @@ def among(classes: int | None) -> Callable[[Tensor, Outputs], Tensor]:
 
 def logit_adjusted(batch: LocalBatch) -> Tensor:
     """Cross-entropy with the client's log class counts added to the logits (Menon et al., 2021)."""
-    priors = (batch.state["counts"] + 0.1).log()
+    priors = (batch.state["counts"] + _UNSEEN_COUNT).log()
     return cross_entropy(batch.outputs.logits + priors[:, None], batch.y)
 
 
@@ -106,4 +112,5 @@ def random_columns(net: Network, rng: np.random.Generator) -> np.ndarray:
 
 
 def _columns(net: Network, keys: list[str]) -> np.ndarray:
-    return np.concatenate([np.arange(*net.slices[key].indices(net.size)) for key in keys])
+    spans = [net.slices[key] for key in keys]
+    return np.concatenate([np.arange(span.start, span.stop) for span in spans])

@@ -15,13 +15,18 @@ from fedlib.oneshot.coverage import coverage_vote
 from fedlib.oneshot.selectors import Named, Uploads
 from fedlib.oneshot.voting import vote
 
+# The tempered vote's constants, which were chosen on validation data.
+_TEMPERATURE = 1.5
+_COVERAGE_POWER = 0.25
+
 
 class Voter(Named):
     """A function that combines the members' answers, and its name in tables."""
 
     def __call__(self, team: Uploads, log_probabilities: Tensor) -> Tensor:
         scores = torch.as_tensor(self.run(team, log_probabilities))
-        if scores.shape != (wanted := (log_probabilities.shape[1], team.classes)):
+        wanted = (log_probabilities.shape[1], team.classes)
+        if scores.shape != wanted:
             raise InputError(
                 f"The vote {self.plugin or self.label} returned a shape of {tuple(scores.shape)}. "
                 f"Return a score for each sample and class: here {wanted}."
@@ -29,12 +34,13 @@ class Voter(Named):
         return scores
 
 
-def _known(team: Uploads, log_probabilities: Tensor) -> Tensor:
-    """The probabilities among the real classes, for members that have more outputs."""
+def _probabilities(team: Uploads, log_probabilities: Tensor) -> Tensor:
+    """Each member's probabilities. Any outputs beyond the real classes are left out."""
     return log_probabilities[..., : team.classes].softmax(dim=2)
 
 
 def _by_size(team: Uploads, values: Tensor) -> Tensor:
+    """The sum of the members' values, each weighted by its number of training samples."""
     return torch.tensordot(torch.as_tensor(team.sizes).to(values), values, dims=1)
 
 
@@ -56,21 +62,38 @@ def _logits(team: Uploads, log_probabilities: Tensor) -> Tensor:
 
 
 def _tempered(team: Uploads, log_probabilities: Tensor) -> Tensor:
-    """Ours: a product of Coverage's vote and the vote by counts, which beats each alone.
+    """Ours: a product of Coverage's vote and the vote by counts, which beats each alone."""
+    p = _probabilities(team, log_probabilities / _TEMPERATURE)
+    return coverage_vote(p, team.counts()) ** _COVERAGE_POWER * _by_counts(team, p)
 
-    The temperature and the power were chosen on validation data.
-    """
-    p = _known(team, log_probabilities / 1.5)
-    return coverage_vote(p, team.counts()) ** 0.25 * _by_counts(team, p)
+
+def _mean_probability(team: Uploads, log_probabilities: Tensor) -> Tensor:
+    return _by_size(team, _probabilities(team, log_probabilities))
+
+
+def _mean_logit(team: Uploads, log_probabilities: Tensor) -> Tensor:
+    return _by_size(team, _logits(team, log_probabilities))
+
+
+def _logits_by_counts(team: Uploads, log_probabilities: Tensor) -> Tensor:
+    return _by_counts(team, _logits(team, log_probabilities))
+
+
+def _probabilities_by_counts(team: Uploads, log_probabilities: Tensor) -> Tensor:
+    return _by_counts(team, _probabilities(team, log_probabilities))
+
+
+def _coverage(team: Uploads, log_probabilities: Tensor) -> Tensor:
+    return coverage_vote(_probabilities(team, log_probabilities), team.counts())
 
 
 VOTES = {
     "hard": Voter("Hard", _hard),
-    "soft": Voter("Mean probability", lambda team, p: _by_size(team, _known(team, p))),
-    "logits": Voter("Mean logit", lambda team, p: _by_size(team, _logits(team, p))),
-    "counts-logits": Voter("Logits by counts", lambda team, p: _by_counts(team, _logits(team, p))),
-    "counts": Voter("Probabilities by counts", lambda team, p: _by_counts(team, _known(team, p))),
-    "coverage": Voter("Our vote", lambda team, p: coverage_vote(_known(team, p), team.counts())),
+    "soft": Voter("Mean probability", _mean_probability),
+    "logits": Voter("Mean logit", _mean_logit),
+    "counts-logits": Voter("Logits by counts", _logits_by_counts),
+    "counts": Voter("Probabilities by counts", _probabilities_by_counts),
+    "coverage": Voter("Our vote", _coverage),
     "tempered": Voter("Our vote, tempered", _tempered),
 }
 

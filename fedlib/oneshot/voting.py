@@ -21,11 +21,14 @@ def vote(predictions: ArrayLike, weights: ArrayLike) -> np.ndarray:
     winners = np.empty(predictions.shape[1], np.int64)
     step = max(1, _VOTES_AT_ONCE // max(len(weights), classes))
     for start in range(0, len(winners), step):
-        block = predictions[:, start : start + step].T
+        block = predictions[:, start : start + step].T  # [samples, members]
         samples = np.arange(len(block))
-        cells = block + classes * samples[:, None]
-        totals = np.bincount(cells.ravel(), np.tile(weights, len(block)))
-        winners[start : start + step] = block[samples, totals[cells].argmax(axis=1)]
+        # Give each pair of a sample and a class its own bin, so that one call adds up every vote.
+        bins = block + classes * samples[:, None]
+        totals = np.bincount(bins.ravel(), np.tile(weights, len(block)))
+        # Take the first member whose class has the highest total, which also settles ties.
+        leading_member = totals[bins].argmax(axis=1)
+        winners[start : start + step] = block[samples, leading_member]
     return winners
 
 
@@ -51,11 +54,14 @@ def lazy_vote(
         totals[undecided, answers] += weights[member]
         needed[undecided] += 1
         remaining -= weights[member]
-        if 2 * remaining < whole:  # until then no lead is safe
-            second, first = np.partition(totals[undecided], -2, axis=1)[:, -2:].T
-            undecided = undecided[first - second <= remaining + 1e-9 * whole]
+        if 2 * remaining < whole:  # no lead is safe until over half of the weight has voted
+            top_two = np.partition(totals[undecided], -2, axis=1)[:, -2:]
+            lead = top_two[:, 1] - top_two[:, 0]
+            rounding = 1e-9 * whole
+            undecided = undecided[lead <= remaining + rounding]
     winners = totals.argmax(axis=1)
-    # What is left is tied, or within rounding of it, and has heard every member.
+    # Any sample still undecided is tied, or nearly so. Every member has answered it, so `vote` can
+    # settle it by its own rule for ties.
     winners[undecided] = vote(predictions[:, undecided], weights)
     return winners, needed
 

@@ -48,8 +48,8 @@ def fine_tune(
     x, y = data.x, data.y
     if key is not None:
         repeats = max(1, round(len(y) / 4 / len(key.labels)))
-        x = torch.cat([x, *[key.images.to(x)] * repeats])
-        y = torch.cat([y, *[key.labels.to(y)] * repeats])
+        x = torch.cat([x] + [key.images.to(x)] * repeats)
+        y = torch.cat([y] + [key.labels.to(y)] * repeats)
     step = sgd(lambda epoch: lr * (1 - epoch / epochs), momentum=0.9, clip=5.0)
     shards = [np.arange(len(y))]
     out = train(
