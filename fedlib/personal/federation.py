@@ -50,11 +50,12 @@ class Federation:
 
     @property
     def floats(self) -> Tensor:
-        """The entries of a row that can travel: all but the batch counters."""
+        """A mask of the entries of a row that can be sent: all but BatchNorm's batch counters."""
         return ~self.net.counters
 
     @property
     def _fewest(self) -> int:
+        """The fewest samples that the model can train on. BatchNorm needs two."""
         return 2 if self.net.has_norm else 1
 
     def head(self, method: str) -> Tensor:
@@ -81,15 +82,16 @@ class Federation:
     def reserve(self, scalars: int) -> None:
         """Refuse, before allocating it, a table that the device could never hold."""
         memory = devices.memory(self.initial.device)
-        if 4 * scalars > memory / 2:
+        needed = scalars * torch.float32.itemsize
+        if needed > memory / 2:
             raise InputError(
                 f"For {len(self):,} clients this method needs a table of "
-                f"{4 * scalars / 2**30:,.1f} GiB, over half of the {memory / 2**30:,.1f} GiB here. "
+                f"{needed / 2**30:,.1f} GiB, over half of the {memory / 2**30:,.1f} GiB here. "
                 "Use fewer clients, a smaller model, or fedavg-ft, which stores a single model."
             )
 
     def hold_out(self, client: int, share: float) -> tuple[np.ndarray, np.ndarray]:
-        """Cut a client's training data into a part to fit and a part to check, always alike.
+        """Cut a client's training data into a part to fit and a part to check, the same each time.
 
         The validation split is left for tuning. Data too small to cut serves as both parts.
         """
@@ -157,11 +159,13 @@ class Round:
         federation = self.federation
         if epochs == 0:
             return models.clone()
+        if shards is None:
+            shards = [federation.splits[i].train for i in self.clients]
         out = cohort.train(
             self.net,
             models,
             federation.pool,
-            [federation.splits[i].train for i in self.clients] if shards is None else shards,
+            shards,
             self.streams(phase),
             step,
             epochs=epochs or federation.epochs,
@@ -169,22 +173,25 @@ class Round:
             state=state,
             **options,
         )
-        results = [
-            (models, out.models),
-            *((rows, out.state[k]) for k, rows in (state or {}).items()),
-        ]
-        failed = sorted({g for _, after in results for g in cohort.diverged(after)})
+        # A client has diverged if its model or any of its state has. It gets all of them back.
+        state = state or {}
+        before_and_after = [(models, out.models)]
+        before_and_after += [(rows, out.state[key]) for key, rows in state.items()]
+        failed = sorted({g for _, after in before_and_after for g in cohort.diverged(after)})
         self.diverged.update(self.clients[failed].tolist())
-        for before, after in results:
+        for before, after in before_and_after:
             after[failed] = before[failed]
-        for key, rows in (state or {}).items():
+        for key, rows in state.items():
             rows.copy_(out.state[key])
         return out.models
 
     def average(self, models: Tensor, *, weighted: bool = True) -> Tensor:
         """The mean model, by training-set size unless told otherwise, without diverged clients."""
-        sizes = [len(self.federation.splits[i].train) if weighted else 1 for i in self.clients]
-        sound = np.isin(self.clients, list(self.diverged), invert=True)
+        weights = np.ones(len(self), np.int64)
+        if weighted:
+            weights = np.array([len(self.federation.splits[i].train) for i in self.clients])
+        diverged = np.isin(self.clients, list(self.diverged))
         # If all diverged, each row is what the server sent, so their mean changes nothing.
-        weights = sound * np.array(sizes) if sound.any() else sizes
+        if not diverged.all():
+            weights[diverged] = 0
         return self.net.average(models, models.new_tensor(weights))

@@ -16,9 +16,12 @@ class Hypernetwork(nn.Module):
         super().__init__()
         self.embedding = embedding
         self.trunk = nn.Sequential(
-            *(nn.Linear(embedding, width), nn.ReLU()),
-            *(nn.Linear(width, width), nn.ReLU()),
-            *(nn.Linear(width, width), nn.ReLU()),
+            nn.Linear(embedding, width),
+            nn.ReLU(),
+            nn.Linear(width, width),
+            nn.ReLU(),
+            nn.Linear(width, width),
+            nn.ReLU(),
         )
         self.heads = nn.ModuleList(nn.Linear(width, clients) for _ in range(layers))
         for parameter in self.heads.parameters():
@@ -30,14 +33,21 @@ class Hypernetwork(nn.Module):
         return torch.stack([head(features) for head in self.heads], dim=-2)
 
     def batched(self, rows: Tensor) -> Tensor:
-        """The logits [G, layers, clients] of G private copies: rows of embedding, then weights."""
+        """The logits [G, layers, clients] of G clients' own copies of this network.
+
+        Each of the G rows holds a client's embedding v, and then its copy's parameters, flattened.
+        """
         shapes = {name: parameter.shape for name, parameter in self.named_parameters()}
-        v, *pieces = rows.split([self.embedding, *(s.numel() for s in shapes.values())], dim=1)
-        stacked = {
-            name: piece.unflatten(1, shape)
-            for (name, shape), piece in zip(shapes.items(), pieces, strict=True)
-        }
-        return torch.vmap(lambda own, x: torch.func.functional_call(self, own, x))(stacked, v)
+        sizes = [shape.numel() for shape in shapes.values()]
+        v, *pieces = rows.split([self.embedding, *sizes], dim=1)
+        parameters = {}
+        for (name, shape), piece in zip(shapes.items(), pieces, strict=True):
+            parameters[name] = piece.unflatten(1, shape)
+
+        def one_copy(own_parameters: dict[str, Tensor], own_v: Tensor) -> Tensor:
+            return torch.func.functional_call(self, own_parameters, own_v)
+
+        return torch.vmap(one_copy)(parameters, v)
 
 
 @cache

@@ -1,5 +1,6 @@
 """The one round loop, and scoring."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -66,13 +67,14 @@ def score(
     models: Callable[[State, Round], Tensor] | None = None,
 ) -> Scores:
     """Score each client's model on its own data. `models` stands in for `method.models`."""
+    models = models or method.models
     scores = []
     for now in _everyone(federation, progress):
-        rows = (models or method.models)(progress.state, now)
+        rows = models(progress.state, now)
         shards = [getattr(federation.splits[i], part) for i in now.clients]
 
-        def answer(some: Tensor, outputs: Outputs, clients: Tensor = now.index) -> Tensor:
-            return method.predict(progress.state, clients[some], outputs)
+        def answer(positions: Tensor, outputs: Outputs, clients: Tensor = now.index) -> Tensor:
+            return method.predict(progress.state, clients[positions], outputs)
 
         scores.append(evaluate(federation.net, rows, federation.pool, shards, answer))
         if now.diverged:
@@ -97,14 +99,16 @@ def summarise(correct: np.ndarray, count: np.ndarray) -> dict[str, float]:
     if not len(count):
         raise InputError("No client has data to be scored on. Give the clients more samples.")
     accuracy = np.sort(correct / count)
+    worst_tenth = accuracy[: math.ceil(len(accuracy) / 10)]
     return {
         "mean": float(accuracy.mean()),
         "weighted": float(correct.sum() / count.sum()),
-        "worst_tenth": float(accuracy[: -(-len(accuracy) // 10)].mean()),
+        "worst_tenth": float(worst_tenth.mean()),
     }
 
 
 def _everyone(federation: Federation, progress: Progress) -> Iterator[Round]:
+    """All of the clients, in groups whose models fit in memory together."""
     size = max(1, _SCALARS_AT_ONCE // federation.net.size)
     for clients in torch.arange(len(federation)).split(size):
         yield Round(federation, progress.round, clients.numpy(), purpose="evaluate")

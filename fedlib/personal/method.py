@@ -14,6 +14,9 @@ from fedlib.errors import InputError
 from fedlib.personal.federation import Federation, Round
 from fedlib.validation import check
 
+FLOAT_BYTES = 4  # values are sent as float32
+LR_RANGE = (0.01, 0.3)  # where tuning first looks for η
+
 State = dict[str, Tensor]
 """All that the server and the clients remember between rounds."""
 
@@ -27,7 +30,7 @@ class Traffic(NamedTuple):
     @classmethod
     def each_way(cls, now: Round, scalars: int | Tensor) -> "Traffic":
         """Every participant gets and returns this many float32 values."""
-        total = 4 * int(scalars) * len(now)
+        total = FLOAT_BYTES * int(scalars) * len(now)
         return cls(total, total)
 
 
@@ -35,10 +38,11 @@ def setting(
     default: float | None, low: float = 0, high: float = math.inf, whole: bool = False
 ) -> Any:
     """A numeric field and its range, ends included."""
-    kind: Any = Annotated[
-        int if whole else float, Field(ge=low, le=high if high < math.inf else None)
-    ]
-    kind = kind | None if default is None else kind
+    number = int if whole else float
+    limits = Field(ge=low, le=high if high < math.inf else None)
+    kind: Any = Annotated[number, limits]
+    if default is None:
+        kind = kind | None
     return field(default=default, metadata={"range": (low, high), "kind": kind})
 
 
@@ -62,8 +66,10 @@ class Method(ABC):
     """η, the clients' learning rate."""
 
     def __post_init__(self) -> None:
-        for spec in (spec for spec in fields(self) if "kind" in spec.metadata):
-            check(f"{self.label}'s {spec.name}", getattr(self, spec.name), spec.metadata["kind"])
+        for spec in fields(self):
+            kind = spec.metadata.get("kind")  # which `setting` and `one_of` put there
+            if kind is not None:
+                check(f"{self.label}'s {spec.name}", getattr(self, spec.name), kind)
 
     @abstractmethod
     def init(self, federation: Federation) -> State:
@@ -83,21 +89,28 @@ class Method(ABC):
 
     def search_space(self, clients: int, rounds: int) -> dict[str, tuple[float, float]]:
         """The ranges to tune over, for a federation of this size and length."""
-        own = {k: v for k, v in vars(self).items() if isinstance(v, float) and v > 0 and k != "lr"}
-        space = (
-            {k: (v / 10, 10 * v) for k, v in own.items()} if self.search is None else self.search
-        )
+        if self.search is not None:
+            space = dict(self.search)
+        else:
+            space = {}
+            for name, value in vars(self).items():
+                if name != "lr" and isinstance(value, float) and value > 0:
+                    space[name] = (value / 10, 10 * value)
         for name, (low, high) in space.items():
             if name not in vars(self) or not 0 < low < high:
                 raise InputError(
                     f"{self.label} searches {name} from {low} to {high}. Name one of its fields, "
                     "with a rising range above zero."
                 )
-        return {**space, "lr": space.get("lr", (0.01, 0.3))}
+        space.setdefault("lr", LR_RANGE)
+        return space
 
     def work(self, train: float, epochs: int, batch_size: int) -> tuple[float, float]:
-        """Roughly how many samples a client with `train` of them trains on: in a round; and when
-        it adapts its model to be scored. Only estimates of time use this."""
+        """Roughly how many samples a client trains on, if it has `train` of them.
+
+        The first number is for one round. The second is for adapting its model before it is
+        scored. Only estimates of time use them.
+        """
         return train * epochs, 0
 
     def note(self, federation: Federation) -> str | None:

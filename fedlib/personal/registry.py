@@ -54,7 +54,8 @@ METHODS: dict[str, type[Method]] = {
 def make_method(name: str | type[Method], **settings: Any) -> Method:
     """The named method, with its defaults for any setting not given. See also `plugins`."""
     if not isinstance(name, str):
-        kind, name = name, getattr(name, "__name__", repr(name))
+        kind = name
+        name = getattr(kind, "__name__", repr(kind))
     elif is_plugin(name):
         kind = load_plugin(name)
     elif name in METHODS:
@@ -78,7 +79,8 @@ def make_method(name: str | type[Method], **settings: Any) -> Method:
 def _check(kind: Any, name: str) -> None:
     if not (isinstance(kind, type) and issubclass(kind, Method)):
         raise InputError(f"The plug-in {name} is not a method. Derive it from personal.Method.")
-    if set(inspect.get_annotations(kind)) - set(kind.__dataclass_fields__) - {"label", "search"}:
+    annotated = set(inspect.get_annotations(kind)) - {"label", "search"}
+    if not annotated <= set(kind.__dataclass_fields__):
         raise InputError(
             f"The plug-in {name} has settings but is no dataclass. Put "
             "@dataclass(frozen=True, kw_only=True) above it."

@@ -12,6 +12,8 @@ from fedlib.personal.federation import Round
 from fedlib.personal.method import State, Traffic
 from fedlib.personal.methods.fedavg import FedAvg
 
+_UNSEEN_COUNT = 0.1  # added to every class's count, so that a class with none has a logarithm
+
 
 @dataclass(frozen=True, kw_only=True)
 class LogitAdjustedFedAvg(FedAvg):
@@ -32,9 +34,13 @@ class LogitAdjustedFedAvg(FedAvg):
 
 
 def priors(now: Round) -> Tensor:
-    """A row for each client: log(n_c + 0.1), centred, in the last layer's bias, and else zero."""
+    """What to add to each client's model to give it the client's class prior.
+
+    A row is zero except in the last layer's bias. There, a class with n_c training samples has
+    log(n_c + 0.1), less the mean of that over the classes.
+    """
     net, federation = now.net, now.federation
-    bias = net.slices.get(f"{net.head}.bias".lstrip("."))
+    bias = net.slices.get(f"{net.head}.bias" if net.head else "bias")
     if bias is None or bias.stop - bias.start != net.classes:
         raise InputError(
             "Logit adjustment needs a last layer with a bias for each class. End the model with "
@@ -42,7 +48,7 @@ def priors(now: Round) -> Tensor:
         )
     labels = (federation.pool.y[federation.splits[i].train] for i in now.clients)
     counts = torch.stack([F.one_hot(y, net.classes).sum(0) for y in labels])
-    logs = (counts.to(net.dtype) + 0.1).log()
+    logs = (counts.to(net.dtype) + _UNSEEN_COUNT).log()
     rows = logs.new_zeros(len(now), net.size)
     rows[:, bias] = logs - logs.mean(1, keepdim=True)
     return rows

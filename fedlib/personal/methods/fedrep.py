@@ -48,6 +48,6 @@ class FedRep(Method):
         return schedule | super().search_space(clients, rounds)
 
     def work(self, train: float, epochs: int, batch_size: int) -> tuple[float, float]:
-        return train * sum(
-            epochs if e is None else e for e in (self.head_epochs, self.body_epochs)
-        ), 0
+        head_epochs = epochs if self.head_epochs is None else self.head_epochs
+        body_epochs = epochs if self.body_epochs is None else self.body_epochs
+        return train * (head_epochs + body_epochs), 0

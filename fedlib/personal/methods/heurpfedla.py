@@ -1,5 +1,6 @@
 """HeurpFedLA (Ma et al., 2022): layers that are mostly a client's own are not sent to it."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from fedlib.errors import InputError
 from fedlib.personal.federation import Federation, Round
-from fedlib.personal.method import State, Traffic, setting
+from fedlib.personal.method import FLOAT_BYTES, State, Traffic, setting
 from fedlib.personal.methods.pfedla import PFedLA, is_own
 
 
@@ -18,9 +19,11 @@ class HeurpFedLA(PFedLA):
     label = "HeurpFedLA"
 
     k: int = setting(1, whole=True)
+    """How many layers each client keeps."""
 
     def init(self, federation: Federation) -> State:
-        if self.k > (layers := len(federation.net.layers)):
+        layers = len(federation.net.layers)
+        if self.k > layers:
             raise InputError(
                 f"{self.label}'s k is {self.k}, but the model has {layers} layers. "
                 f"Give a k from 0 to {layers}."
@@ -29,17 +32,21 @@ class HeurpFedLA(PFedLA):
 
     def normalise(self, z: Tensor, state: State, now: Round) -> Tensor:
         weights = super().normalise(z, state, now)
-        return torch.where(self.kept(weights, now)[..., None], is_own(now).to(weights), weights)
+        kept = self.kept(weights, now)[..., None]
+        all_on_itself = is_own(now).to(weights)
+        return torch.where(kept, all_on_itself, weights)
 
     def kept(self, weights: Tensor, now: Round) -> Tensor:
         """Which layers each client keeps, as a [G, L] mask. Ties go to later layers."""
         self_weight = weights.take_along_dim(now.index[:, None, None], dim=2)[..., 0]
-        rank = self_weight.argsort(dim=1, stable=True).argsort(dim=1)
-        return rank >= weights.shape[1] - self.k
+        rank = self_weight.argsort(dim=1, stable=True).argsort(dim=1)  # 0 for the lowest
+        layers = weights.shape[1]
+        return rank >= layers - self.k
 
     def traffic(self, weights: Tensor, now: Round) -> Traffic:
         sizes = torch.tensor([span.stop - span.start for span in now.net.layers.values()])
-        saved = 4 * int((self.kept(weights, now).cpu() * sizes).sum())
-        masks = len(now) * -(-len(sizes) // 8) if self.k else 0
+        saved = FLOAT_BYTES * int((self.kept(weights, now).cpu() * sizes).sum())
+        # Each client is told which layers it keeps, with one bit for each layer.
+        masks = len(now) * math.ceil(len(sizes) / 8) if self.k else 0
         down, up = super().traffic(weights, now)
         return Traffic(down - saved + masks, up)

@@ -12,7 +12,11 @@ from fedlib.personal.method import Method, State, Traffic, setting
 
 @dataclass(frozen=True, kw_only=True)
 class PerFedAvg(Method):
-    """The first-order form: w -= b q, with q = g(w - a g(w; B1); B2). `lr` is a."""
+    """The first-order form. g(w; B) is the gradient at w on batch B, and a is `lr`.
+
+    Each update adapts w by one step on a first batch, takes the gradient q there on a second, and
+    applies q to w itself: w -= b q, with q = g(w - a g(w; B1); B2).
+    """
 
     label = "Per-FedAvg"
     search = {"meta_lr": (0.03, 0.4)}
@@ -33,18 +37,21 @@ class PerFedAvg(Method):
         return now.train(now.broadcast(state["w"]), sgd(self.lr), updates=1)
 
     def work(self, train: float, epochs: int, batch_size: int) -> tuple[float, float]:
-        return train * epochs * (4 / 3 if self.batches == 3 else 1), min(train, batch_size)
+        gradients_per_batch = 4 / 3 if self.batches == 3 else 1  # the third batch is used twice
+        return train * epochs * gradients_per_batch, min(train, batch_size)
 
     def step(self, u: Update) -> None:
-        u.w.sub_(self.meta_gradient(u), alpha=self.lr if self.meta_lr is None else self.meta_lr)
+        b = self.lr if self.meta_lr is None else self.meta_lr
+        u.w.sub_(self.meta_gradient(u), alpha=b)
 
     def meta_gradient(self, u: Update) -> Tensor:
-        return u.grad(u.w - self.lr * u.grad(batch=0), batch=1)
+        adapted = u.w - self.lr * u.grad(batch=0)
+        return u.grad(adapted, batch=1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class HessianFreePerFedAvg(PerFedAvg):
-    """w -= b (q - a H q), with H q from a central difference on a third batch."""
+    """w -= b (q - a H q). H is the Hessian, and H q a central difference on a third batch."""
 
     label = "Per-FedAvg (HF)"
     batches = 3
@@ -53,5 +60,6 @@ class HessianFreePerFedAvg(PerFedAvg):
 
     def meta_gradient(self, u: Update) -> Tensor:
         q = super().meta_gradient(u)
-        ahead, behind = u.grad(u.w + self.delta * q, batch=2), u.grad(u.w - self.delta * q, batch=2)
+        ahead = u.grad(u.w + self.delta * q, batch=2)
+        behind = u.grad(u.w - self.delta * q, batch=2)
         return q - self.lr * (ahead - behind) / (2 * self.delta)

@@ -11,21 +11,26 @@ from torch.nn.utils import parameters_to_vector
 from fedlib.cohort import sgd
 from fedlib.personal.federation import Federation, Round
 from fedlib.personal.hypernetwork import Hypernetwork, skeleton
-from fedlib.personal.method import Method, State, Traffic, one_of, setting
+from fedlib.personal.method import LR_RANGE, Method, State, Traffic, one_of, setting
 from fedlib.seeds import drawing_from, stream, torch_stream
 
-_WIDTH = 100
-_HEAD_SCALARS = 2**28
+_WIDTH = 100  # of a hypernetwork's hidden layers
+_HEAD_SCALARS = 2**28  # the most weights in all hypernetworks' heads together: 1 GiB
 _SCALARS_AT_ONCE = 2**24
 
 
 @dataclass(frozen=True, kw_only=True)
 class PFedLA(Method):
-    """Send m^l = Σ_j α^l_j θ_j^l, and move α so that m follows Δ = Train(m) - m.
+    """Client i's hypernetwork gives a weight α^l_j to layer l of each client j's model θ_j.
 
-    The server holds each client's last trained model θ_i and, side by side in a row of "psi", its
-    embedding v_i and private hypernetwork ψ_i. BatchNorm's running statistics stay with the
-    client, at the end of θ_i. "fresh" marks the clients who uploaded in the last round.
+    The server sends client i the mix m^l = Σ_j α^l_j θ_j^l. The client trains it, which changes it
+    by Δ = Train(m) - m. The server then moves α so that m moves in the direction of Δ.
+
+    The state has an entry for each client in:
+
+    - "theta": its last trained model θ_i. BatchNorm's running statistics in it are never mixed.
+    - "psi": its embedding v_i, and then the parameters ψ_i of its own hypernetwork.
+    - "fresh": whether it uploaded in the last round.
     """
 
     label = "pFedLA"
@@ -45,6 +50,7 @@ class PFedLA(Method):
         with drawing_from(torch_stream(stream(federation.seed, "hypernetwork"))):
             psi = parameters_to_vector(self.hypernetwork(federation).parameters()).detach()
             v = torch.randn(len(federation), self.embedding)
+        # All clients start from the same ψ, but each has its own v.
         rows = federation.for_each_client(torch.cat([v[0], psi]).to(federation.initial))
         rows[:, : self.embedding] = v
         return {
@@ -54,10 +60,11 @@ class PFedLA(Method):
         }
 
     def apply(self, state: State, now: Round) -> Traffic:
-        weights = self.weights(state, now)
+        weights = self.weights(state, now)  # α
         m = mix(weights, state["theta"], now)
         trained = self.train(m, now)
-        u = logit_gradient(self.learnt(weights, now), state["theta"], trained - m, now)
+        delta = trained - m
+        u = logit_gradient(self.learnt(weights, now), state["theta"], delta, now)
         self.ascend(state, now, u)
         state["theta"][now.index] = trained
         state["fresh"] = trained.new_zeros(len(now.federation), dtype=torch.bool)
@@ -84,9 +91,11 @@ class PFedLA(Method):
     def normalise(self, z: Tensor, state: State, now: Round) -> Tensor:
         """Logits to weights: a softmax over the clients who are mixed."""
         if self.mixing == "uploads":
-            z = z.masked_fill(~(state["fresh"] | is_own(now)), -torch.inf)
+            mixed = state["fresh"] | is_own(now)
+            z = z.masked_fill(~mixed, -torch.inf)
         elif self.mixing == "top-m":
-            z = z.scatter(-1, _heaviest_first(z, now)[..., self.M :], -torch.inf)
+            left_out = _heaviest_first(z, now)[..., self.M :]
+            z = z.scatter(-1, left_out, -torch.inf)
         return z.softmax(dim=-1)
 
     def learnt(self, weights: Tensor, now: Round) -> Tensor:
@@ -94,13 +103,16 @@ class PFedLA(Method):
         return weights
 
     def ascend(self, state: State, now: Round, u: Tensor) -> None:
-        """(v_i, ψ_i) += η_h Jᵀu. The sign is plus because Δ already points downhill."""
+        """(v_i, ψ_i) += η_h Jᵀu, where Jᵀu is u backpropagated through the hypernetwork.
+
+        The sign is plus because Δ already points downhill.
+        """
         hypernetwork, size = self._skeleton(now), _at_once(state)
-        for clients, own in zip(now.index.split(size), u.split(size), strict=True):
+        for clients, own_u in zip(now.index.split(size), u.split(size), strict=True):
             psi = state["psi"][clients].requires_grad_()
             with torch.enable_grad():
-                (gradient,) = torch.autograd.grad(hypernetwork.batched(psi), psi, own)
-            moved = psi.detach() + self.step(own, gradient)
+                (gradient,) = torch.autograd.grad(hypernetwork.batched(psi), psi, own_u)
+            moved = psi.detach() + self.step(own_u, gradient)
             # A hypernetwork that overflows would send its client NaN from then on: skip that step.
             sound = hypernetwork.batched(moved).isfinite().flatten(1).all(dim=1)
             now.diverged.update(clients[~sound].tolist())
@@ -122,9 +134,11 @@ class PFedLA(Method):
     def search_space(self, clients: int, rounds: int) -> dict[str, tuple[float, float]]:
         if self.search is not None:
             return super().search_space(clients, rounds)
-        # The logits' gradient is proportional to α, and in a long run α has longer to collapse.
-        scale = (clients if self.mixing == "stored" else 10) * (0.2 if rounds >= 100 else 1)
-        return {"hyper_lr": (0.03 * scale, 3.75 * scale), "lr": (0.01, 0.3)}
+        # The logits' gradient is proportional to α, so η_h grows with the number of clients mixed.
+        scale: float = clients if self.mixing == "stored" else 10
+        if rounds >= 100:  # in a long run, α has more time to collapse onto one client
+            scale *= 0.2
+        return {"hyper_lr": (0.03 * scale, 3.75 * scale), "lr": LR_RANGE}
 
     def note(self, federation: Federation) -> str | None:
         if self.width or self._width(federation) == _WIDTH:
@@ -135,8 +149,11 @@ class PFedLA(Method):
         )
 
     def _width(self, federation: Federation) -> int:
+        if self.width:
+            return self.width
+        # Each of N hypernetworks has N logits for each layer, and a logit has `width` weights.
         logits = len(federation) ** 2 * len(federation.net.layers)
-        return self.width or max(1, min(_WIDTH, _HEAD_SCALARS // logits))
+        return max(1, min(_WIDTH, _HEAD_SCALARS // logits))
 
     def _skeleton(self, now: Round) -> Hypernetwork:
         N, L = len(now.federation), len(now.net.layers)
@@ -163,8 +180,10 @@ def mix(weights: Tensor, theta: Tensor, now: Round) -> Tensor:
 
 def logit_gradient(weights: Tensor, theta: Tensor, delta: Tensor, now: Round) -> Tensor:
     """u^l_j = α^l_j <θ_j^l - m^l, Δ^l>: the gradient of <m, Δ> with respect to the logits."""
-    dots = torch.stack([delta[:, s] @ theta[:, s].T for s in now.net.layers.values()], dim=1)
-    return weights * (dots - (weights * dots).sum(dim=-1, keepdim=True))
+    by_layer = [delta[:, span] @ theta[:, span].T for span in now.net.layers.values()]
+    theta_dot_delta = torch.stack(by_layer, dim=1)
+    m_dot_delta = (weights * theta_dot_delta).sum(dim=-1, keepdim=True)
+    return weights * (theta_dot_delta - m_dot_delta)
 
 
 def _heaviest_first(z: Tensor, now: Round) -> Tensor:
@@ -173,5 +192,7 @@ def _heaviest_first(z: Tensor, now: Round) -> Tensor:
     for i in now.clients:
         shuffled = stream(now.federation.seed, "ties", i).permutation(len(now.federation))
         orders.append([i, *shuffled[shuffled != i]])
-    order = torch.as_tensor(np.array(orders), device=z.device)[:, None].expand_as(z)
-    return order.gather(-1, z.gather(-1, order).argsort(dim=-1, descending=True, stable=True))
+    tie_order = torch.as_tensor(np.array(orders), device=z.device)[:, None].expand_as(z)
+    # A stable sort leaves equal logits in the order in which it finds them.
+    ranking = z.gather(-1, tie_order).argsort(dim=-1, descending=True, stable=True)
+    return tie_order.gather(-1, ranking)

@@ -46,8 +46,8 @@ class AutoPFedLA(PFedLA):
         if now.number == 1:  # all models are still equal, so u is only rounding error
             return
         sizes = u.new_tensor([span.stop - span.start for span in now.net.layers.values()])
-        u = u / sizes.sqrt()[:, None]
-        state["squares"][now.index] += u.square().sum((1, 2))
+        u = u / sizes.sqrt()[:, None]  # change 2 above
+        state["squares"][now.index] += u.square().sum((1, 2))  # Σ_t |u_t|², for change 1
         total = state["squares"][now.index, None, None].sqrt()
         super().ascend(state, now, torch.where(total > 0, u / total, 0))
 

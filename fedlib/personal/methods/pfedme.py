@@ -18,12 +18,13 @@ class PFedMe(Method):
     search = {"personal_lr": (0.01, 0.08)}
 
     personal_lr: float = setting(0.01)
-    """η_p."""
+    """η_p, the rate of the steps on θ_i."""
     lam: float = setting(15.0)
-    """λ."""
+    """λ, how strongly θ_i is tied to w_i."""
     beta: float = setting(1.0)
+    """β: how far the server moves w towards the clients' mean. At 1 it takes that mean."""
     inner_steps: int = setting(5, low=1, whole=True)
-    """K."""
+    """K, the steps on θ_i for each batch."""
 
     def init(self, federation: Federation) -> State:
         w = federation.initial.clone()
@@ -37,11 +38,12 @@ class PFedMe(Method):
         state["theta"][now.index] = torch.cat([theta, trained[:, P:]], dim=1)
         state["seen"][now.index] = True
         mean = now.average(trained)
-        # β may exceed 1, which could take a BatchNorm variance below zero.
+        # Only the parameters move by β: above 1, it could take a BatchNorm variance below zero.
         state["w"] = torch.cat([state["w"][:P].lerp(mean[:P], self.beta), mean[P:]])
         return Traffic.each_way(now, now.federation.floats.sum())
 
     def models(self, state: State, now: Round) -> Tensor:
+        # A client that has not yet taken part uses the global model.
         return torch.where(state["seen"][now.index, None], state["theta"][now.index], state["w"])
 
     def work(self, train: float, epochs: int, batch_size: int) -> tuple[float, float]:
@@ -50,5 +52,6 @@ class PFedMe(Method):
     def step(self, u: Update) -> None:
         theta = u.state["theta"]
         for _ in range(self.inner_steps):
-            theta.sub_(u.grad(theta).add_(theta - u.w, alpha=self.lam), alpha=self.personal_lr)
-        u.w.lerp_(theta, self.lr * self.lam)
+            gradient = u.grad(theta).add_(theta - u.w, alpha=self.lam)  # ∇f(θ) + λ (θ - w_i)
+            theta.sub_(gradient, alpha=self.personal_lr)
+        u.w.lerp_(theta, self.lr * self.lam)  # w_i -= η λ (w_i - θ)

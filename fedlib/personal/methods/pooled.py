@@ -18,6 +18,7 @@ class Pooled(FedAvg):
 
     def apply(self, state: State, now: Round) -> Traffic:
         pooled = np.concatenate([now.federation.splits[i].train for i in now.clients])
+        # The first participant trains on behalf of all.
         first = replace(now, clients=now.clients[:1], diverged=set())
         step = sgd(self.lr, self.momentum)
         state["w"] = first.train(first.broadcast(state["w"]), step, shards=[pooled])[0]
