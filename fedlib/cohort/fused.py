@@ -1,6 +1,7 @@
 """A convolution with its ReLU and max pooling, and perhaps BatchNorm, as one layer on a CPU.
 
-This file checks the shapes and lays out the arrays that `kernels.py` takes on trust.
+This file checks the shapes and lays out the arrays that `kernels.py` takes on trust. Read that
+file's first lines for the words used here, such as lane, tap and window.
 """
 
 from dataclasses import dataclass
@@ -16,11 +17,11 @@ from torch.autograd.function import once_differentiable
 from fedlib.cohort import kernels, tiles
 from fedlib.cohort.layers import Pass
 
-# Beyond these, oneDNN's blocking of the weights and the image wins.
+# Larger layers are faster in PyTorch's own convolution, oneDNN, which works on them in blocks.
 _MOST_WEIGHTS = 2**16
 _MOST_PIXELS = 2**18
 _REMEDY = "Pass float32 samples of the shape that the network was made for."
-_TALLEST = 7  # a patch's lines each take a register
+_TALLEST = 7  # lines in a patch: each takes a register, and there are few
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,12 @@ class Block:
         )
 
     def __call__(self, on: Pass, x: Tensor) -> Tensor:
-        if x.ndim == 4:
+        if x.ndim == 4:  # [batch, clients * channels, H, W] to [clients, batch, channels, H, W]
             x = x.unflatten(1, (-1, self.conv.in_channels)).transpose(0, 1)
         weight = on.tensors[f"{self.name}.weight"]
         bias = on.tensors.get(f"{self.name}.bias")
-        bias = weight.new_zeros(weight.shape[:2]) if bias is None else bias
+        if bias is None:
+            bias = weight.new_zeros(weight.shape[:2])
         counts = np.array(on.batch.counts if on.batch else [x.shape[1]] * on.clients)
         if self.norm is None:
             return _Plain.apply(x, weight, bias, counts, self.conv.padding)
@@ -61,15 +63,19 @@ class Block:
         )
         if not on.trains(self.norm):  # fixed statistics fold into the convolution
             scale = gamma * (variance + self.norm.eps).rsqrt()
-            weight, bias = weight * scale[..., None, None, None], (bias - mean) * scale + beta
+            weight = weight * scale[..., None, None, None]
+            bias = (bias - mean) * scale + beta
             return _Plain.apply(x, weight, bias, counts, self.conv.padding)
         out, batch_mean, batch_variance = _Normalised.apply(
             x, weight, gamma, beta, counts, self.conv.padding, self.norm.eps
         )
+        # Update the running statistics, as BatchNorm does. Each pooled output stands for 4 values.
         values = torch.from_numpy(counts * 4 * out[0, 0, 0].numel())[:, None]
         seen.add_(1)
-        mean.lerp_(batch_mean + bias.detach(), self.norm.momentum)  # the bias changes only this
-        variance.lerp_(batch_variance * (values / (values - 1)), self.norm.momentum)
+        # BatchNorm cancels the convolution's bias, so the kernel left it out. Only the mean has it.
+        mean.lerp_(batch_mean + bias.detach(), self.norm.momentum)
+        unbiased_variance = batch_variance * (values / (values - 1))
+        variance.lerp_(unbiased_variance, self.norm.momentum)
         return out
 
 
@@ -98,36 +104,47 @@ class _Call:
         self.counts, self.weight = counts, weight.detach()
         self.x = _array(x.permute(0, 1, 3, 4, 2).flatten(3))
         # Two registers of outputs share each pixel that is read. More would not fit.
-        self.lanes = (
-            8 if self.outputs <= 8 else 16 if self.outputs <= 16 else 2 * tiles.host_lanes()
-        )
+        if self.outputs <= 8:
+            self.lanes = 8
+        elif self.outputs <= 16:
+            self.lanes = 16
+        else:
+            self.lanes = 2 * tiles.host_lanes()
 
     def by_tap(self) -> np.ndarray:
+        """The weights, laid out for a forward kernel."""
         return _array(_tiled(self.weight.flatten(2).mT, self.lanes).transpose(1, 2))
 
     def by_line(self, lanes: int) -> Tensor:
+        """The weights, laid out for a backward kernel."""
         return _tiled(self.weight.permute(0, 1, 3, 4, 2).flatten(3), lanes).transpose(2, 3)
 
     def empty_out(self) -> Tensor:
         return self.weight.new_empty(self.clients, self.batch, len(self.at.corners), self.outputs)
 
     def empty_dx(self, wanted: bool) -> Tensor:
+        """Room for the input's gradient, or an array of no clients if it is not wanted."""
         return self.weight.new_empty(self.clients if wanted else 0, *self.x.shape[1:])
 
     def as_images(self, out: Tensor) -> Tensor:
+        """A kernel's `out` as [clients, batch, outputs, height, width]."""
         return out.unflatten(2, self.pooled).permute(0, 1, 4, 2, 3)
 
     def as_input(self, dx: Tensor) -> Tensor | None:
-        """Where clients share their samples, autograd adds their gradients up."""
-        return dx.unflatten(3, (-1, self.inputs)).permute(0, 1, 4, 2, 3) if len(dx) else None
+        """A kernel's `dx` in the input's layout. Autograd sums it if clients share samples."""
+        if not len(dx):
+            return None
+        return dx.unflatten(3, (-1, self.inputs)).permute(0, 1, 4, 2, 3)
 
     def as_weight(self, dw: Tensor) -> Tensor:
-        """From [clients, outputs, lines, a line], both padded."""
+        """From a padded [clients, outputs, lines, a line's values] to PyTorch's layout."""
         dw = dw[:, : self.outputs, :, : self.width * self.inputs]
         return dw.unflatten(3, (self.width, self.inputs)).permute(0, 1, 4, 2, 3)
 
 
 class _Plain(torch.autograd.Function):
+    """Convolution, ReLU and pooling."""
+
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         x, weight, bias, counts, padding = inputs
@@ -145,13 +162,16 @@ class _Plain(torch.autograd.Function):
         by_line = call.by_line(lanes)
         dx, dw = call.empty_dx(with_dx), call.weight.new_zeros(by_line.shape)
         dbias = call.weight.new_zeros(call.clients, call.outputs)
-        saved, results = (call.x, _array(by_line), ctx.winners), (dx, dw, dbias)
+        saved = (call.x, _array(by_line), ctx.winners)
+        results = (dx, dw, dbias)
         run = kernels.backward(lanes, call.height, with_dx)
         run(call.at, call.counts, saved, _pixels(dout), tuple(map(_array, results)))
         return call.as_input(dx), call.as_weight(dw.transpose(2, 3).flatten(3)), dbias, None, None
 
 
 class _Normalised(torch.autograd.Function):
+    """Convolution, BatchNorm on the batch's own statistics, ReLU and pooling."""
+
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
         x, weight, gamma, beta, counts, padding, eps = inputs
@@ -159,7 +179,8 @@ class _Normalised(torch.autograd.Function):
         by_tap, out, winners = call.by_tap(), call.empty_out(), call.empty_out()
         z = call.weight.new_empty(*by_tap.shape[:2], *out.shape[1:3], 4, call.lanes)
         mean, variance = call.weight.new_empty(gamma.shape), call.weight.new_empty(gamma.shape)
-        norm, results = (_array(gamma), _array(beta), eps), (out, winners, z, mean, variance)
+        norm = (_array(gamma), _array(beta), eps)
+        results = (out, winners, z, mean, variance)
         run = kernels.forward_with_norm(call.lanes)
         run(call.at, counts, call.x, by_tap, norm, tuple(map(_array, results)))
         ctx.kept, ctx.gamma = (winners.numpy(), z.numpy()), gamma.detach()
@@ -171,17 +192,24 @@ class _Normalised(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dout: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         call, with_dx, dy = ctx.call, ctx.needs_input_grad[0], _pixels(dout)
-        dbeta, moment = (
-            call.weight.new_empty(ctx.gamma.shape),
-            call.weight.new_empty(ctx.gamma.shape),
-        )
+        # First the sums over the batch, of dy and of dy * z, which give BatchNorm's own gradients.
+        dbeta = call.weight.new_empty(ctx.gamma.shape)
+        moment = call.weight.new_empty(ctx.gamma.shape)
         run = kernels.norm_sums(call.lanes)
         run(call.at, call.counts, ctx.kept, dy, (dbeta.numpy(), moment.numpy()))
-        dgamma, scale = moment * ctx.precision, ctx.gamma * ctx.precision
-        each = scale / torch.from_numpy(call.counts * 4 * len(call.at.corners))[:, None]
-        terms = (scale, -each * ctx.precision * dgamma, -each * dbeta)
+        dgamma = moment * ctx.precision
 
-        dx, output_tiles = call.empty_dx(with_dx), ctx.kept[1].shape[1]
+        # Then the terms of dz = scale * dy + slope * z + offset, the gradient before BatchNorm.
+        scale = ctx.gamma * ctx.precision
+        per_value = scale / torch.from_numpy(call.counts * 4 * len(call.at.corners))[:, None]
+        slope = -per_value * ctx.precision * dgamma
+        offset = -per_value * dbeta
+        terms = (scale, slope, offset)
+
+        # Last, the convolution's gradients.
+        _, z = ctx.kept
+        output_tiles = z.shape[1]
+        dx = call.empty_dx(with_dx)
         line = call.width * call.inputs
         dw = call.weight.new_zeros(call.clients, output_tiles, line, call.height, call.lanes)
         saved = (call.x, _array(call.by_line(call.lanes)), *ctx.kept, *map(_array, terms))
@@ -207,7 +235,8 @@ class _Product(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        (weight, x), (with_dw, with_dx) = ctx.saved_tensors, ctx.needs_input_grad
+        weight, x = ctx.saved_tensors
+        with_dw, with_dx = ctx.needs_input_grad
         return (
             _product(dout, x.mT) if with_dw else None,
             _product(weight.mT, dout) if with_dx else None,
@@ -235,7 +264,7 @@ def _geometry(
     pooled = (height - lines + 1) // 2, (width - columns + 1) // 2
     offsets = np.arange(height * pitch).reshape(height, width, channels)
     geometry = kernels.Geometry(
-        size=height * pitch + 32,
+        size=height * pitch + 32,  # the widest tile has 32 lanes
         origin=padding[0] * pitch + padding[1] * channels,
         pitch=pitch,
         corners=offsets[: 2 * pooled[0] : 2, : 2 * pooled[1] : 2, 0].flatten(),
@@ -251,11 +280,13 @@ def _array(tensor: Tensor) -> np.ndarray:
 
 
 def _pixels(images: Tensor) -> np.ndarray:
+    """[clients, batch, channels, height, width] in the layout of a kernel's `out`."""
     return _array(images.permute(0, 1, 3, 4, 2).flatten(2, 3))
 
 
 def _tiled(tensor: Tensor, lanes: int) -> Tensor:
     """The last axis cut into tiles, with zeros to fill the last."""
-    if missing := -tensor.shape[-1] % lanes:
+    missing = -tensor.shape[-1] % lanes  # up to the next multiple of `lanes`
+    if missing:
         tensor = F.pad(tensor, (0, missing))
     return tensor.unflatten(-1, (-1, lanes))

@@ -1,5 +1,10 @@
 """Convolution, ReLU and 2 x 2 max pooling in one pass, with or without BatchNorm.
 
+A *patch* is the part of an image under the convolution's weights at one position, and a *tap* is
+one of its values. A *line* is one row of an image or a patch. A *window* is the 2 x 2 patches that
+are pooled into one output, and its *winner* is the patch with the largest sum. `tiles.py` explains
+*tiles* and *lanes*. A name that begins with d is a gradient: `dx` is that of `x`.
+
 Each sample is copied into a flat, padded `image`, in which a `Geometry` gives every offset. Nothing
 here checks bounds: `fused.py` makes every array, and is the only caller. The arrays are:
 
@@ -10,6 +15,9 @@ here checks bounds: `fused.py` makes every array, and is the only caller. The ar
     by_line    Weights as [clients, outputs, tiles of a patch's line, lines, lanes]
     z          Unpooled sums less their mean: [clients, tiles of outputs, batch, windows, 4, lanes]
     counts     Each client's number of real samples. The padding after them gives zeros.
+
+The loops count clients in g, samples in b, windows in p, and tiles of outputs in k. A tile's first
+output is c.
 """
 
 from typing import Any, NamedTuple
@@ -40,18 +48,18 @@ ROW = (0,)  # the offsets of a tile with one row
 class Geometry(NamedTuple):
     """Offsets into the padded image."""
 
-    size: int  # with room for the last tile to overhang
-    origin: int  # of the first real pixel
-    pitch: int  # from one line to the next
-    corners: Array  # of each pooling window's first patch
-    window: tuple[int, int, int, int]  # of a window's four patches, from its corner
-    taps: Array  # of each weight's input within a patch, in PyTorch's order
-    lines: tuple[int, ...]  # of each of a patch's lines
+    size: int  # the image's length, with room for the last tile to overhang
+    origin: int  # where the first real pixel is, after the padding
+    pitch: int  # the step from one line to the next
+    corners: Array  # where each window's first patch starts
+    window: tuple[int, int, int, int]  # the steps from a window's corner to its four patches
+    taps: Array  # the steps from a patch's start to each tap, in the order of PyTorch's weights
+    lines: tuple[int, ...]  # the steps from a patch's start to each of its lines
 
 
 @_inline
 def _scratch(size: int) -> Array:
-    """Zeros that start on a cache line. A load across two lines costs double."""
+    """Zeros that start on a cache line, 16 floats long. A load across two lines costs double."""
     floats = np.zeros(size + 16, np.float32)
     start = -np.int64(floats.ctypes.data // 4) % 16
     return floats[start : start + size]
@@ -59,6 +67,7 @@ def _scratch(size: int) -> Array:
 
 @_inline
 def _place(x: Array, g: int, b: int, at: Geometry, image: Array) -> None:
+    """Copy client g's sample b into the padded image. If `x` has one client, all share it."""
     for y in range(x.shape[2]):
         for i in range(0, x.shape[3], 8):
             line = take(x, (g % len(x), b, y, i), 8)
@@ -96,13 +105,14 @@ def _pool(four: Any, corner: int, at: Geometry, lanes: int) -> Any:
 
 @_inline
 def _sum(four: Any) -> Any:
+    """The sum of a tile's four rows."""
     a, b, c, d = rows_of(four)
     return (a + b) + (c + d)
 
 
 @kernel
 def forward(lanes: int) -> Any:
-    """A window's sums stay in registers, so the unpooled map is never written."""
+    """The block's output. A window's sums stay in registers, and never go to memory."""
 
     def run(
         at: Geometry, counts: Array, x: Array, by_tap: Array, bias: Array, results: tuple
@@ -126,7 +136,7 @@ def forward(lanes: int) -> Any:
 
 @kernel
 def backward(lanes: int, height: int, with_dx: bool) -> Any:
-    """At most one patch in a window has a gradient, so only the winners are visited."""
+    """The block's gradients. Only a window's winner has one, so only the winners are visited."""
     rows = tuple(range(0, height * lanes, lanes))
 
     def run(at: Geometry, counts: Array, saved: tuple, dout: Array, results: tuple) -> None:
@@ -138,10 +148,13 @@ def backward(lanes: int, height: int, with_dx: bool) -> Any:
             for b in range(count):
                 _place(x, g, b, at, image)
                 for c in range(dout.shape[3]):
+                    # List the windows that ReLU let through. Each is written, but the count moves
+                    # on only for those: an `if` here would often be mispredicted, which is slow.
                     alive = np.uint64(0)
                     for p in range(len(at.corners)):
                         patches[alive], slopes[alive] = winners[g, b, p, c], dout[g, b, p, c]
                         alive += np.uint64(winners[g, b, p, c] >= 0)
+                    # The gradients of the weights and of the image, a tile of each line at a time.
                     for j in range(dw.shape[2]):
                         total = zeros(height, lanes)
                         if with_dx:
@@ -152,6 +165,7 @@ def backward(lanes: int, height: int, with_dx: bool) -> Any:
                             if with_dx:
                                 add_to(dimage, patch, at.lines, slopes[i] * weights)
                         add_to(dw, (g, c, j, 0, 0), rows, total)
+                # The gradient of the bias.
                 for c in range(0, dout.shape[3], lanes):
                     row = zeros(1, lanes)
                     for p in range(len(at.corners)):
@@ -181,6 +195,7 @@ def forward_with_norm(lanes: int) -> Any:
             share = 1 / (count * len(at.corners) * 4)
             for k, c in enumerate(range(0, out.shape[3], lanes)):
                 weights, total, squares = by_tap[g, k], zeros(1, lanes), zeros(1, lanes)
+                # 1. Convolve, and add up the sums for their mean.
                 for b in range(count):
                     _place(x, g, b, at, image)
                     part = zeros(4, lanes)  # adding up by sample loses less to rounding
@@ -189,6 +204,7 @@ def forward_with_norm(lanes: int) -> Any:
                         store(z, (g, k, b, p, 0, 0), four, sums)
                         part += sums
                     total += _sum(part)
+                # 2. Take the mean away, and add up the squares for the variance.
                 for b in range(count):
                     part = zeros(4, lanes)
                     for p in range(len(at.corners)):
@@ -198,6 +214,7 @@ def forward_with_norm(lanes: int) -> Any:
                     squares += _sum(part)
                 put(mean, (g, c), total * share)
                 put(variance, (g, c), squares * share)
+                # 3. Normalise, and pool.
                 scale = take(gamma, (g, c), lanes) * inverse_root(squares * share + eps)
                 shift = take(beta, (g, c), lanes)
                 for b in range(count):
@@ -224,6 +241,7 @@ def norm_sums(lanes: int) -> Any:
                 for b in range(count):
                     for p, corner in enumerate(at.corners):
                         winner, won = take(winners, (g, b, p, c), lanes), zeros(1, lanes)
+                        # `won` becomes the z of the window's winner.
                         for i in range(4):
                             centred = load(z, (g, k, b, p, i, 0), ROW, lanes)
                             won = if_equal(winner, corner + at.window[i], centred, won)
@@ -238,7 +256,9 @@ def norm_sums(lanes: int) -> Any:
 
 @kernel
 def backward_with_norm(lanes: int, height: int, with_dx: bool) -> Any:
-    """Every patch has the gradient dz = scale * dy + slope * z + offset, so this one is dense.
+    """The gradients through BatchNorm. They reach every patch, and not only the winners.
+
+    A patch's gradient is dz = scale * dy + slope * z + offset, where dy is zero unless it won.
 
     `dw` is [clients, tiles of outputs, a patch's line, lines, lanes].
     """
@@ -256,6 +276,7 @@ def backward_with_norm(lanes: int, height: int, with_dx: bool) -> Any:
                 for k, c in enumerate(range(0, dout.shape[3], lanes)):
                     scale, slope = take(scales, (g, c), lanes), take(slopes, (g, c), lanes)
                     offset = take(offsets, (g, c), lanes)
+                    # 1. Each patch's dz.
                     for p in range(len(at.corners)):
                         winner = take(winners, (g, b, p, c), lanes)
                         direct = scale * take(dout, (g, b, p, c), lanes)
@@ -263,19 +284,23 @@ def backward_with_norm(lanes: int, height: int, with_dx: bool) -> Any:
                             shared = slope * load(z, (g, k, b, p, i, 0), ROW, lanes) + offset
                             own = if_equal(winner, patches[4 * p + i], direct, 0)
                             store(dz, (4 * p + i, 0), ROW, shared + own)
+                    # 2. The weights' gradient. Two sums let the processor work on both at once.
                     for j in range(dw.shape[2]):
-                        even, odd = zeros(height, lanes), zeros(height, lanes)  # to overlap
+                        even, odd = zeros(height, lanes), zeros(height, lanes)
                         for q in range(0, len(patches), 2):
                             first, second = rows_of(load(dz, (q, 0), (0, lanes), lanes))
                             even += first * spread(image, (patches[q] + j,), at.lines, lanes)
                             odd += second * spread(image, (patches[q + 1] + j,), at.lines, lanes)
                         add_to(dw, (g, k, j, 0, 0), rows, even + odd)
-                    for j in range(by_line.shape[2] if with_dx else 0):
-                        for q, patch in enumerate(patches):
-                            total = zeros(height, lanes)
-                            for i in range(min(lanes, dout.shape[3] - c)):
-                                total += dz[q, i] * load(by_line, (g, c + i, j, 0, 0), rows, lanes)
-                            add_to(dimage, (patch + j * lanes,), at.lines, total)
+                    # 3. The image's gradient.
+                    if with_dx:
+                        for j in range(by_line.shape[2]):
+                            for q, patch in enumerate(patches):
+                                total = zeros(height, lanes)
+                                for i in range(min(lanes, dout.shape[3] - c)):
+                                    weights = load(by_line, (g, c + i, j, 0, 0), rows, lanes)
+                                    total += dz[q, i] * weights
+                                add_to(dimage, (patch + j * lanes,), at.lines, total)
                 if with_dx:
                     _collect(dimage, at, dx, g, b)
             if with_dx:
@@ -286,7 +311,7 @@ def backward_with_norm(lanes: int, height: int, with_dx: bool) -> Any:
 
 @kernel
 def product(lanes: int) -> Any:
-    """Each client's c = a @ b, where `a` may have any strides."""
+    """Each client's c = a @ b, six rows of c at a time. `a` may have any strides."""
 
     def run(a: Array, b: Array, c: Array) -> None:
         clients, height, inner = a.shape

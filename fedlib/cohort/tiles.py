@@ -1,7 +1,12 @@
-"""Tiles for Numba: a few rows of float32 lanes, held in the processor's vector registers.
+"""Tiles for Numba: small blocks of float32 values that stay in the processor's vector registers.
 
-Tiles add, subtract and multiply, and scalars and single rows broadcast as they do in NumPy. An
-index is a tuple, and the lanes run along an array's last axis. Nothing here checks bounds.
+A vector register holds 8 or 16 floats, called its *lanes*, and one instruction works on them all. A
+*tile* is a few rows of lanes. Tiles add, subtract and multiply, and scalars and single rows
+broadcast as they do in NumPy. An index is a tuple, and the lanes run along an array's last axis.
+Nothing here checks bounds.
+
+A function marked `@intrinsic` runs when Numba compiles a kernel. It is given its arguments' types,
+and returns a signature and a function that writes the instructions, using LLVM's `builder`.
 """
 
 import operator
@@ -23,7 +28,7 @@ _INT = ir.IntType(32)
 
 @cache
 def host_lanes() -> int:
-    """How many floats fill a vector register. Narrower registers than 8 work in pairs."""
+    """How many floats fill a vector register. With room for only 4, two registers act as one."""
     return 16 if binding.get_host_cpu_features().get("avx512f") else 8
 
 
@@ -47,6 +52,8 @@ def kernel(define: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Tile(types.Type):
+    """Numba's type for a tile of one size."""
+
     def __init__(self, rows: int, lanes: int) -> None:
         self.rows, self.lanes = rows, lanes
         self.row = ir.VectorType(ir.FloatType(), lanes)
@@ -55,16 +62,20 @@ class Tile(types.Type):
 
 @register_model(Tile)
 class _TileModel(models.PrimitiveModel):
+    """Tells Numba to hold a tile as an array of LLVM vectors."""
+
     def __init__(self, manager: Any, tile: Tile) -> None:
         super().__init__(manager, tile, ir.ArrayType(tile.row, tile.rows))
 
 
 def _repeat(builder: Any, scalar: Any, lanes: int) -> Any:
+    """A row with the same value in every lane."""
     first = builder.insert_element(ir.VectorType(scalar.type, lanes)(None), scalar, _INT(0))
     return builder.shuffle_vector(first, first, ir.VectorType(_INT, lanes)(None))
 
 
 def _broadcast(*kinds: Any) -> Tile | None:
+    """The type of the result of combining these: the tile with the most rows, if any is a tile."""
     tiles = [kind for kind in kinds if isinstance(kind, Tile)]
     return max(tiles, key=lambda tile: tile.rows, default=None)
 
@@ -81,14 +92,19 @@ def _by_row(operation: Callable[..., Any]) -> Callable[..., Any]:
             return _repeat(builder, context.cast(builder, value, kind, types.float32), tile.lanes)
 
         operands = list(zip(signature.args, values, strict=True))
-        rows = [operation(builder, *(row(*x, r) for x in operands)) for r in range(tile.rows)]
+        rows = []
+        for r in range(tile.rows):
+            arguments = [row(kind, value, r) for kind, value in operands]
+            rows.append(operation(builder, *arguments))
         return cgutils.pack_array(builder, rows)
 
     return code
 
 
 def _define_operator(function: Callable[..., Any], instruction: str) -> None:
-    # "contract" fuses a product with a sum. Fuller fast maths would assume away NaN.
+    """Make a Python operator work on tiles, by one LLVM instruction for each row."""
+    # "contract" lets a product and a sum become one instruction. LLVM's other flags for fast
+    # arithmetic would assume that NaN never occurs.
     code = _by_row(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"]))
     type_callable(function)(lambda context: lambda a, b: _broadcast(a, b))
     for operands in ((Tile, Tile), (Tile, types.Number), (types.Number, Tile)):
@@ -106,7 +122,8 @@ def inverse_root(_: Any, tile: Any) -> Any:
     """1 / sqrt(tile)."""
 
     def each(builder: Any, row: Any) -> Any:
-        kind, name = ir.FunctionType(row.type, [row.type]), f"llvm.sqrt.v{tile.lanes}f32"
+        kind = ir.FunctionType(row.type, [row.type])
+        name = f"llvm.sqrt.v{tile.lanes}f32"
         root = builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [row])
         return builder.fdiv(row.type([1.0] * tile.lanes), root)
 
@@ -118,8 +135,9 @@ def if_above(_: Any, a: Any, b: Any, yes: Any, no: Any) -> Any:
     """`yes` where a > b or a is NaN, as in PyTorch's max pooling and ReLU, and elsewhere `no`."""
 
     def choose(builder: Any, a: Any, b: Any, yes: Any, no: Any) -> Any:
-        above = builder.or_(builder.fcmp_ordered(">", a, b), builder.fcmp_unordered("uno", a, a))
-        return builder.select(above, yes, no)
+        is_above = builder.fcmp_ordered(">", a, b)
+        is_nan = builder.fcmp_unordered("uno", a, a)
+        return builder.select(builder.or_(is_above, is_nan), yes, no)
 
     return typing.signature(_broadcast(a, b, yes, no), a, b, yes, no), _by_row(choose)
 
@@ -153,6 +171,7 @@ def rows_of(_: Any, tile: Any) -> Any:
 
 
 def _integers(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
+    """A tuple's items, each cast to the integer type that addresses use."""
     pairs = zip(cgutils.unpack_tuple(builder, values), kinds, strict=True)
     return [context.cast(builder, value, kind, types.intp) for value, kind in pairs]
 
@@ -160,7 +179,8 @@ def _integers(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
 def _addresses(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
     """Where each row starts, given (array, index, offsets, ...)."""
     array = context.make_array(signature.args[0])(context, builder, values[0])
-    index, offsets = (_integers(context, builder, signature.args[i], values[i]) for i in (1, 2))
+    index = _integers(context, builder, signature.args[1], values[1])
+    offsets = _integers(context, builder, signature.args[2], values[2])
     start = cgutils.get_item_pointer(context, builder, signature.args[0], array, index)
     return [builder.gep(start, [offset]) for offset in offsets]
 
@@ -222,13 +242,15 @@ def _masked(action: str, context: Any, builder: Any, signature: Any, values: Any
     index = _integers(context, builder, signature.args[1], values[1])
     at = cgutils.get_item_pointer(context, builder, kind, array, index)
     at = builder.bitcast(at, row.type.as_pointer())
-    left = builder.trunc(
-        builder.sub(builder.extract_value(array.shape, kind.ndim - 1), index[-1]), _INT
-    )
-    each = ir.VectorType(_INT, lanes)(list(range(lanes)))
-    mask = builder.icmp_signed("<", each, _repeat(builder, left, lanes))
-    operands = [at, _INT(4), mask, row] if action == "load" else [row, at, _INT(4), mask]
-    result = row.type if action == "load" else ir.VoidType()
+    axis_length = builder.extract_value(array.shape, kind.ndim - 1)
+    left = builder.trunc(builder.sub(axis_length, index[-1]), _INT)
+    lane_numbers = ir.VectorType(_INT, lanes)(list(range(lanes)))
+    mask = builder.icmp_signed("<", lane_numbers, _repeat(builder, left, lanes))
+    alignment = _INT(4)  # in bytes
+    if action == "load":
+        operands, result = [at, alignment, mask, row], row.type
+    else:
+        operands, result = [row, at, alignment, mask], ir.VoidType()
     function = ir.FunctionType(result, [operand.type for operand in operands])
     name = f"llvm.masked.{action}.v{lanes}f32.p0"
     return builder.call(cgutils.get_or_insert_function(builder.module, function, name), operands)

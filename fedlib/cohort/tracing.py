@@ -38,24 +38,27 @@ def trace(module: nn.Module, example: Tensor) -> Trace:
     if traced.code != predicting:
         raise Unstackable("its forward pass branches on `training`")
     run = _Watched(traced)
-    masks = torch.Generator(example.device if example.is_cuda else "cpu")
-    with torch.no_grad(), drawing_from(masks):
+    # Dropout draws from a generator of its own here, so that tracing moves no other stream on.
+    dropout_stream = torch.Generator(example.device if example.is_cuda else "cpu")
+    with torch.no_grad(), drawing_from(dropout_stream):
         run.run(example.clone())
     return Trace(traced, run.shapes, run.in_place)
 
 
 class _Watched(fx.Interpreter):
-    """Notes shapes and in-place changes. A graph has no edge for the latter."""
+    """Runs a graph, noting each result's shape and each change in place, which no graph shows."""
 
     def __init__(self, traced: fx.GraphModule) -> None:
         super().__init__(traced)
         self.extra_traceback = False
         self.shapes: dict[fx.Node, torch.Size] = {}
         self.in_place: set[fx.Node] = set()
+        # PyTorch raises a tensor's `_version` whenever it is changed in place.
         self._versions: dict[fx.Node, int] = {}
 
     def run_node(self, n: fx.Node) -> Any:
-        if changed := self._changed_inputs(n):
+        changed = self._changed_inputs(n)
+        if changed:
             raise Unstackable(f"it overwrites {changed[0].name} in place, and then reads it")
         result = super().run_node(n)
         if self._changed_inputs(n):
