@@ -1,4 +1,8 @@
-"""A job's folder in the cache: locked while it fills, sealed when whole, checked when read."""
+"""A job's folder in the cache, which is called its entry.
+
+An entry is locked while its job runs. When the job ends, `entry.json` is written with a checksum of
+each file. This is the entry's seal, and it is checked before the result is read.
+"""
 
 import atexit
 import json
@@ -28,11 +32,12 @@ from fedlib.runs.provenance import training_versions
 
 FORMAT = 1
 FOLDER = f"jobs-v{FORMAT}"
+_PROGRESS_SECONDS = 0.5  # between two reports of a job's progress
 
 
 @cache
 def _checksum(path: Path, size: int, changed: int) -> str:
-    """Memoised on the file's size and change time, so a process reads each file once."""
+    """`size` and `changed` are here only for `cache`, so that a changed file is read again."""
     return sha256(path)
 
 
@@ -60,7 +65,8 @@ class CacheEntry:
     @classmethod
     def of(cls, job: Job[Any], root: Path, device: str | None = None) -> "CacheEntry":
         needs = tuple(cls.of(other, root, device) for other in job.needs())
-        if job_code(job) and all(entry.cached for entry in needs):
+        code_is_in_files = job_code(job) is not None
+        if code_is_in_files and all(entry.cached for entry in needs):
             return cls(job, root / FOLDER / key(job, device), needs)
         return cls(job, _scratch() / uuid.uuid4().hex, needs, cached=False)
 
@@ -93,14 +99,14 @@ class CacheEntry:
         return json.loads(self._seal.read_bytes()).get("versions", {})
 
     def fraction(self) -> float:
-        """How far whoever is filling the entry has got."""
+        """How much of the job is done, as last reported by the process that runs it."""
         try:
             return float(self._progress.read_text())
         except (OSError, ValueError):
             return 0.0
 
     def fill(self, watch: Callable[[], None], share: Share, device: torch.device) -> None:
-        """Run the job, unless another process just has."""
+        """Run the job, unless another process has finished it while this one waited."""
         if self.cached and key(self.job, device.type) != self.folder.name:
             raise InputError(
                 "A worker's code, data or kind of device differs from those that this job was "
@@ -108,19 +114,20 @@ class CacheEntry:
             )
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder.with_suffix(".lock")):
-            if not self.whole():
-                if self._seal.exists():
-                    message = f"The cache entry {self.folder.name} is damaged. It was recomputed."
-                    warnings.warn(message, stacklevel=1)
-                    shutil.rmtree(self.folder)
-                self._run(watch, share, device)
+            if self.whole():
+                return
+            if self._seal.exists():
+                message = f"The cache entry {self.folder.name} is damaged. It was recomputed."
+                warnings.warn(message, stacklevel=1)
+                shutil.rmtree(self.folder)
+            self._run(watch, share, device)
 
     def _run(self, watch: Callable[[], None], share: Share, device: torch.device) -> None:
         reported = 0.0
 
         def progress(fraction: float) -> None:
             nonlocal reported
-            if time.monotonic() - reported > 0.5:
+            if time.monotonic() - reported > _PROGRESS_SECONDS:
                 reported = time.monotonic()
                 with suppress(OSError):
                     self._progress.write_text(str(float(fraction)))
@@ -138,15 +145,22 @@ class CacheEntry:
             for path in sorted(self.folder.rglob("*"))
             if path.is_file() and path != checkpoint
         }
-        seal = {"format": FORMAT, "job": repr(self.job), "hardware": hardware(), "files": files}
-        write_text(self._seal, json.dumps(seal | {"versions": training_versions()}, indent=1))
+        seal = {
+            "format": FORMAT,
+            "job": repr(self.job),
+            "hardware": hardware(),
+            "files": files,
+            "versions": training_versions(),
+        }
+        write_text(self._seal, json.dumps(seal, indent=1))
         checkpoint.unlink(missing_ok=True)
         self._progress.unlink(missing_ok=True)
 
 
 def fill(entries: Sequence[CacheEntry], watch: Callable[[], None] = lambda: None) -> list[str]:
     """Fill entries, in one cohort if there are several. Returns the warnings that they gave."""
-    in_lock_order = sorted(entries, key=lambda entry: entry.folder)  # or two runs could deadlock
+    # Every run takes its locks in the same order, or two could wait for each other for ever.
+    in_lock_order = sorted(entries, key=lambda entry: entry.folder)
     with one_thread(), explaining_a_full_card(), warnings.catch_warnings(record=True) as log:
         run_together([partial(e.fill, watch, device=claimed_device()) for e in in_lock_order])
     torch.cuda.empty_cache()  # another process may share the card
@@ -154,6 +168,6 @@ def fill(entries: Sequence[CacheEntry], watch: Callable[[], None] = lambda: None
 
 
 def fill_on_worker(entries: Sequence[CacheEntry]) -> list[str]:
-    """`fill` in a process that is ours to tune, unlike a user's kernel."""
+    """`fill`, after tuning the memory allocator, which must be left alone in a user's kernel."""
     keep_freed_memory()
     return fill(entries)

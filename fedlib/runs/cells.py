@@ -8,16 +8,23 @@ from functools import lru_cache
 
 INJECTED = "# Parameters\n"  # how the cell that papermill adds begins
 COMMON = ("profile", "dataset", "seeds", "out")  # every parameters cell sets these
-EVERY_NAME = "*"  # is read by code that takes `run.parameters` as a whole
+EVERY_NAME = "*"  # stands for every parameter, where code takes `run.parameters` as a whole
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Lambda)
 
 
 def names_bound(cell: str) -> list[str]:
     """The variables that a cell sets."""
-    body = [s for s in ast.parse(cell).body if not isinstance(s, ast.ClassDef | ast.FunctionDef)]
-    nodes = (node for statement in body for node in ast.walk(statement))
-    return [n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+    names = []
+    for statement in ast.parse(cell).body:
+        if not isinstance(statement, ast.ClassDef | ast.FunctionDef):
+            names += _names_assigned(statement)
+    return names
+
+
+def _names_assigned(code: ast.AST) -> list[str]:
+    names = [node for node in ast.walk(code) if isinstance(node, ast.Name)]
+    return [name.id for name in names if isinstance(name.ctx, ast.Store)]
 
 
 def is_parameters_cell(cell: str) -> bool:
@@ -76,25 +83,29 @@ def names_read(cells: Iterable[str]) -> set[str]:
     set_again: set[str] = set()
     for cell in cells:
         found = uses(cell)
-        read |= found.parameters
-        read |= (found.reads | found.reads_later) - set_again
+        variables = found.reads | found.reads_later
+        read.update(found.parameters, variables - set_again)
         if cell.startswith(INJECTED) or is_parameters_cell(cell):
             set_again = set()
         else:
-            set_again |= found.sets
+            set_again.update(found.sets)
     return read
 
 
 def _visit(node: ast.AST, bound: set[str], read: set[str], found: Uses) -> None:
-    """Go through the code in the order in which it runs, and add to the sets of its scope."""
+    """Go through the code in the order in which it runs.
+
+    Names that it sets are added to `bound`, and those that it reads before that to `read`.
+    """
     children: Iterable[ast.AST] = ast.iter_child_nodes(node)
     if isinstance(node, ast.FunctionDef | ast.ClassDef):
         bound.add(node.name)
     if isinstance(node, _DEFINITIONS + _COMPREHENSIONS):
-        inside = list(ast.walk(node))
-        bound = bound | {n.arg for n in inside if isinstance(n, ast.arg)}
-        bound |= {n.id for n in inside if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
-        read = found.reads_later if isinstance(node, _DEFINITIONS) else read
+        # These have a scope of their own, so their names go into a copy of `bound`.
+        arguments = {inner.arg for inner in ast.walk(node) if isinstance(inner, ast.arg)}
+        bound = bound.union(arguments, _names_assigned(node))
+    if isinstance(node, _DEFINITIONS):
+        read = found.reads_later
     match node:
         case ast.Name(name, ast.Store()):
             bound.add(name)
@@ -113,6 +124,7 @@ def _visit(node: ast.AST, bound: set[str], read: set[str], found: Uses) -> None:
             found.parameters.add("parts")
         case ast.Call(ast.Name("start")):  # handing a value over is no use of it
             children = []
+        # In the next three, the value is worked out before the target is set.
         case ast.Assign(targets, value):
             children = [value, *targets]
         case ast.NamedExpr(target, value):

@@ -18,6 +18,7 @@ from fedlib.runs.job import Job
 from fedlib.seeds import stream
 
 _WORTH_WORKERS = 5e10  # fewer FLOPs than this are done before workers would have started
+_SAMPLE_OVERHEAD = 500_000  # in FLOPs, a sample's cost besides arithmetic: most of a small model's
 _BAR = "{desc}: {percentage:3.0f}%|{bar:20}| {elapsed} so far"
 
 
@@ -51,6 +52,7 @@ def _waves(entries: Iterable[CacheEntry]) -> list[list[CacheEntry]]:
     waves: dict[int, dict[Path, CacheEntry]] = {}
 
     def visit(entry: CacheEntry) -> int:
+        # A job that needs nothing is in wave 0. Any other follows the last wave that it needs.
         depth = max(map(visit, entry.needs), default=-1) + 1
         waves.setdefault(depth, {})[entry.folder] = entry
         return depth
@@ -64,7 +66,7 @@ def train_missing(entries: Iterable[CacheEntry], label: str) -> list[CacheEntry]
     """Fill the entries that are not whole, and those that they need. Returns all of these."""
     waves = _waves(entries)
     files = keys.files_of(entry.job for wave in waves for entry in wave)
-    waves = [[entry for entry in wave if not entry.whole()] for wave in waves]
+    waves = [_unfinished(wave) for wave in waves]
     missing = [entry for wave in waves for entry in wave]
     if not missing:
         return []
@@ -72,24 +74,31 @@ def train_missing(entries: Iterable[CacheEntry], label: str) -> list[CacheEntry]
         writable_cache(FOLDER)
     sizes = {entry.folder: job_flops(entry.job) for entry in missing}
     done: set[Path] = set()
-    title = f"{label} ({len(missing)} job{'s' * (len(missing) > 1)})"
+    noun = "job" if len(missing) == 1 else "jobs"
+    title = f"{label} ({len(missing)} {noun})"
     total = sum(sizes.values())
-    away, code = sum(entry.cached for entry in missing), sources.users_code(files)
+    for_workers = [entry for entry in missing if entry.cached]  # the others' code is in a cell
+    users_code = sources.users_code(files)
+
+    def flops_done(entry: CacheEntry) -> float:
+        fraction = 1.0 if entry.folder in done else entry.fraction()
+        return sizes[entry.folder] * fraction
 
     def watch() -> None:
-        parts = (sizes[e.folder] * (e.folder in done or e.fraction()) for e in missing)
-        part = min(sum(parts) / total, 1.0)
-        if part > 0.1 or bar.format_dict["elapsed"] > 60:  # sooner, start-up swamps a forecast
+        fraction = min(sum(map(flops_done, missing)) / total, 1.0)
+        # The time left is shown only once it no longer reflects mostly the time taken to start.
+        if fraction > 0.1 or bar.format_dict["elapsed"] > 60:
             bar.bar_format = _BAR + ", {remaining} left"
-        bar.update(max(0.0, part - bar.n))
+        bar.update(max(0.0, fraction - bar.n))
 
     try:
         with (
             tqdm(desc=title, total=1.0, bar_format=_BAR, smoothing=0, miniters=0) as bar,
-            workers.executor(away, is_long(sizes.values()), code) as executor,
+            workers.executor(len(for_workers), is_long(sizes.values()), users_code) as executor,
         ):
             for wave in waves:
-                wave.sort(key=lambda entry: -sizes[entry.folder])  # so that none ends long after
+                # The largest go first, so that no worker is left with a long job at the end.
+                wave.sort(key=lambda entry: -sizes[entry.folder])
                 for stack, messages in _fill(wave, executor, watch):
                     done.update(entry.folder for entry in stack)
                     watch()
@@ -100,6 +109,10 @@ def train_missing(entries: Iterable[CacheEntry], label: str) -> list[CacheEntry]
     return missing
 
 
+def _unfinished(entries: list[CacheEntry]) -> list[CacheEntry]:
+    return [entry for entry in entries if not entry.whole()]
+
+
 def is_long(sizes: Iterable[float]) -> bool:
     """Whether this many FLOPs are worth starting workers for."""
     return sum(sizes) > _WORTH_WORKERS
@@ -108,8 +121,7 @@ def is_long(sizes: Iterable[float]) -> bool:
 def job_flops(job: Job[Any]) -> float:
     """A job's size in forward FLOPs, to compare it with others."""
     cost = job.cost()
-    overhead = 500_000  # what a sample costs besides arithmetic, which decides for small models
-    return max(1.0, cost.samples * (overhead + forward_flops(cost.model, cost.dataset)))
+    return max(1.0, cost.samples * (_SAMPLE_OVERHEAD + forward_flops(cost.model, cost.dataset)))
 
 
 @cache
@@ -122,9 +134,13 @@ def forward_flops(model: str, dataset: str) -> int:
 def _fill(
     entries: list[CacheEntry], executor: Executor | None, watch: Callable[[], None]
 ) -> Iterator[tuple[list[CacheEntry], list[str]]]:
-    away = [entry for entry in entries if executor and entry.cached]
-    here = [entry for entry in entries if not (executor and entry.cached)]
-    pending = {executor.submit(fill_on_worker, s): s for s in _stacks(away)} if executor else {}
+    """Run the jobs on the workers or here. Yields each stack as it ends, with its warnings."""
+    here = entries
+    pending = {}
+    if executor:
+        here = [entry for entry in entries if not entry.cached]  # a worker lacks a cell's code
+        for stack in _stacks([entry for entry in entries if entry.cached]):
+            pending[executor.submit(fill_on_worker, stack)] = stack
     for stack in _stacks(here):
         yield stack, fill(stack, watch)
     while pending:
@@ -135,7 +151,10 @@ def _fill(
 
 
 def _stacks(entries: list[CacheEntry]) -> list[list[CacheEntry]]:
-    """Jobs of one model and dataset, `FEDLIB_STACK` at a time. By default each is alone."""
+    """Group the jobs into stacks, each of which trains as one cohort.
+
+    A stack has up to `FEDLIB_STACK` jobs of one model and dataset. By default each job is alone.
+    """
     most = machine.count_from("FEDLIB_STACK") or 1
     stacks: list[list[CacheEntry]] = []
     latest: dict[tuple[str, str], list[CacheEntry]] = {}

@@ -14,7 +14,8 @@ def export(folder: Path) -> list[Path]:
     """Copy the notebooks into a folder, never over a notebook that is there."""
     files = [path for path in notebook_folder().iterdir() if path.suffix in (".ipynb", ".py")]
     sources = {folder / path.name: path for path in sorted(files)}
-    if taken := [target for target in sources if target.exists()]:
+    taken = [target for target in sources if target.exists()]
+    if taken:
         raise InputError(f"{taken[0]} exists and may hold your edits. Choose another folder.")
     write_together((target, source.read_bytes()) for target, source in sources.items())
     return list(sources)
@@ -22,8 +23,8 @@ def export(folder: Path) -> list[Path]:
 
 def keep_outputs(notebook: Notebook, out: Path) -> None:
     """Put a run's outputs into the notebook itself, without its parameters, times or progress."""
-    source = nbformat.read(notebook.path, 4)
-    executed = nbformat.read(out / "notebooks" / notebook.path.name, 4)
+    source = nbformat.read(notebook.path, as_version=4)
+    executed = nbformat.read(out / "notebooks" / notebook.path.name, as_version=4)
     ran = [
         cell
         for cell in executed.cells

@@ -24,12 +24,28 @@ from fedlib.runs.job import Cost, Job, map_jobs
 from fedlib.runs.tasks import Task
 from fedlib.seeds import stream, torch_stream
 
+# The trial that times a network: its batch size, about how long it lasts, and its most updates.
 _BATCH = 32
 _SECONDS = 1.0
+_MOST_UPDATES = 50
 _PASSES = 3  # a training step costs about three forward passes
 _COLUMNS = [
-    *("notebook", "job", "dataset", "model", "samples", "cached", "seconds", "megabytes"),
-    *("partition", "method", "clients", "seed", "memory_mb", "part", "flops", "timed_on"),
+    "notebook",
+    "job",
+    "dataset",
+    "model",
+    "samples",
+    "cached",
+    "seconds",
+    "megabytes",
+    "partition",
+    "method",
+    "clients",
+    "seed",
+    "memory_mb",
+    "part",
+    "flops",
+    "timed_on",
 ]
 _networks: dict[tuple[str, tuple[int, ...]], Network] = {}
 
@@ -39,6 +55,7 @@ def dry_run(tasks: Sequence[Task]) -> tuple[str, str]:
     jobs, workers = estimate(tasks), machine.workers()
     if jobs.empty:
         return csv_text(jobs), "0 job(s): these notebooks train nothing through the cache."
+    # The workers share the jobs, but cannot end before the longest one does.
     minutes = max(jobs["seconds"].sum() / workers, jobs["seconds"].max()) / 60
     duration = f"{minutes:,.1f} minutes" if minutes < 120 else f"{minutes / 60:,.1f} hours"
     return csv_text(jobs), (
@@ -78,7 +95,8 @@ def estimate(tasks: Sequence[Task]) -> pd.DataFrame:
         if task.listing.failure:
             raise RunFailed(f"{task.notebook.name} failed with {task.listing.failure}.")
         for part, job in _named(task):
-            if (identity := (type(job), repr(job))) not in rows:
+            identity = (type(job), repr(job))
+            if identity not in rows:
                 rows[identity] = _row(job) | {"notebook": task.notebook.name, "part": part}
     return pd.DataFrame(list(rows.values()), columns=_COLUMNS)
 
@@ -86,8 +104,10 @@ def estimate(tasks: Sequence[Task]) -> pd.DataFrame:
 def _named(task: Task) -> Iterator[tuple[str, Job[Any]]]:
     """Each job after those that it needs, with its name in the notebook's `jobs` if it has one."""
 
-    def with_needs(job: Job[Any]) -> list[Job[Any]]:
-        return [*(each for other in job.needs() for each in with_needs(other)), job]
+    def with_needs(job: Job[Any]) -> Iterator[Job[Any]]:
+        for needed in job.needs():
+            yield from with_needs(needed)
+        yield job
 
     parts = task.listing.parts
     if not (isinstance(parts, Mapping) and all(isinstance(name, str) for name in parts)):
@@ -95,7 +115,9 @@ def _named(task: Task) -> Iterator[tuple[str, Job[Any]]]:
     for name, nested in parts.items():
         jobs: list[Job[Any]] = []
         map_jobs(jobs.append, nested)
-        yield from ((name, each) for job in jobs for each in with_needs(job))
+        for job in jobs:
+            for each in with_needs(job):
+                yield name, each
 
 
 def _row(job: Job[Any]) -> dict[str, Any]:
@@ -119,7 +141,10 @@ def _row(job: Job[Any]) -> dict[str, Any]:
 
 
 def _in_cache(job: Job[Any]) -> tuple[str, bool]:
-    """The job's entry, and whether it is there. Its name holds a checksum of the data."""
+    """The name of the job's entry, and whether it is in the cache.
+
+    The real name holds a checksum of the data, so without the data another name stands in.
+    """
     try:
         with offline():
             (entry,) = cache_entries([job])
@@ -141,11 +166,12 @@ def memory(cost: Cost, model: str) -> float:
     in_training = net.training_floats(held.batch)
     cohort = min(held.clients, _cohort(net, held.batch))
     image = math.prod(outline(cost.dataset).shape)
-    return 4 * (cohort * in_training + held.models * net.size + held.images * image)
+    floats = cohort * in_training + held.models * net.size + held.images * image
+    return floats * torch.float32.itemsize
 
 
 def _cohort(net: Network, batch: int) -> int:
-    """At least one, so that a card which is too small is told what it would take."""
+    """How many clients train at once. If none fits it is 1, to report the memory that one needs."""
     try:
         return cohort_size(net, batch)
     except InputError:
@@ -185,6 +211,7 @@ def _timed(net: Network, shape: tuple[int, ...]) -> float:
     with machine.one_thread():
         seconds(1)  # the first step also builds kernels
         step = seconds(1)
-        if (updates := min(50, int(_SECONDS / step))) > 1:
+        updates = min(_MOST_UPDATES, int(_SECONDS / step))
+        if updates > 1:
             step = seconds(updates) / updates
     return clients * _BATCH / step

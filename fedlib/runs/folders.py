@@ -27,11 +27,11 @@ def notebook_folder() -> Path:
 def default_out(profile: str, changes: Mapping[str, Any]) -> Path:
     """`results/<profile>`, with a suffix for each override so that none replaces a plain run."""
     parts = [profile]
-    for name, value in sorted(changes.items(), key=lambda item: (item[0] != "dataset", item[0])):
-        if name == "dataset" and value is not None:
-            parts.append(Path(value).stem)
-        elif value is not None:
-            parts.append(name + _words(value))
+    overrides = {name: value for name, value in changes.items() if value is not None}
+    if "dataset" in overrides:  # it comes first, and without its name
+        parts.append(Path(overrides.pop("dataset")).stem)
+    for name in sorted(overrides):
+        parts.append(name + _words(overrides[name]))
     root = os.environ.get("FEDLIB_RESULTS") or (checkout() or Path.cwd()) / "results"
     return Path(root) / safe_name("-".join(parts))
 

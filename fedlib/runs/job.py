@@ -20,21 +20,22 @@ Other = TypeVar("Other")
 
 CHECKPOINT = "checkpoint"
 CHECKPOINT_SECONDS = 20.0
+INFERENCE = 0.3  # predicting a sample costs about this share of training on it
 
 
 @dataclass(frozen=True)
 class Memory:
-    """What a job holds at its peak: clients in training, their batch, other models, and images."""
+    """What a job holds at its peak."""
 
-    clients: int = 1
-    batch: int = 32
-    models: int = 0
+    clients: int = 1  # that train at once
+    batch: int = 32  # the samples in each one's batch
+    models: int = 0  # that are only stored
     images: float = 0
 
 
 @dataclass(frozen=True)
 class Cost:
-    """A job's rough size: training samples (an inference counts as 0.3) and bytes on disk."""
+    """A job's rough size: training samples, with predictions counted in, and bytes on disk."""
 
     model: str
     dataset: str
@@ -71,7 +72,7 @@ class Job(ABC, Generic[Result]):
 def map_jobs(function: Callable[[Job[Any]], Any], jobs: Any, lazily: bool = False) -> Any:
     """Apply a function to each job in nested dicts and lists, and keep their shape.
 
-    `lazily`, a dict's value is worked out each time that it is looked up.
+    With `lazily`, a dict's value is worked out anew each time that it is looked up.
     """
     if isinstance(jobs, Job):
         return function(jobs)
@@ -85,6 +86,8 @@ def map_jobs(function: Callable[[Job[Any]], Any], jobs: Any, lazily: bool = Fals
 
 @dataclass(eq=False)
 class _Mapped(Mapping[Any, Any]):
+    """A view of `source` that passes each value through `function` when it is looked up."""
+
     source: Mapping[Any, Any]
     function: Callable[[Any], Any]
 
@@ -98,17 +101,21 @@ class _Mapped(Mapping[Any, Any]):
         return len(self.source)
 
 
+def _unknown_job(job: Job[Any]) -> Path:
+    raise KeyError(job)
+
+
 @dataclass
 class Workspace:
-    """A job's folder, which outlives a kill, and its links to the caller."""
+    """A running job's folder, which outlives a kill, and the functions that its caller gives it."""
 
     folder: Path
     device: torch.device = field(default_factory=default_device)
     progress: Callable[[float], None] = lambda done: None  # takes the fraction that is done
-    locate: Callable[[Job[Any]], Path] = dict[Job[Any], Path]().__getitem__
+    locate: Callable[[Job[Any]], Path] = _unknown_job  # gives the folder of a job that is needed
     share: Share = lambda net: net  # train on `share(net)`, to stack with other jobs if asked
-    _saved: float = field(default_factory=time.monotonic)
-    _saving: float = 0.0  # the seconds that the last checkpoint took
+    _saved: float = field(default_factory=time.monotonic)  # when the last checkpoint ended
+    _saving: float = 0.0  # the seconds that it took
 
     @classmethod
     def at(cls, folder: Path, **links: Any) -> "Workspace":

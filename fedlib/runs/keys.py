@@ -22,7 +22,8 @@ from fedlib.runs.job import Job
 def key(job: Job[Any], device: str | None = None) -> str:
     """The name of the job's entry in the cache, when trained on "cpu" or "cuda"."""
     device = device or device_kind()
-    identity = [_plain(job, []), device, job_code(job), [key(n, device) for n in job.needs()]]
+    needed = [key(other, device) for other in job.needs()]
+    identity = [_plain(job, []), device, job_code(job), needed]
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     return f"{type(job).__name__}-{digest[:24]}"
 
@@ -35,17 +36,25 @@ def job_code(job: Job[Any]) -> str | None:
 
 def files_of(jobs: Iterable[Job[Any]]) -> set[Path]:
     """The source files that these jobs reach. One that was edited under the kernel is refused."""
-    roots = set(map(_roots, jobs))
-    files = {path: module for root in roots for path, module in sources.reach(*root).items()}
-    sources.check_unedited((each for definitions, _ in roots for each in definitions), files)
+    files: dict[Path, str] = {}
+    all_definitions: list[Any] = []
+    for definitions, skipping in set(map(_roots, jobs)):
+        files.update(sources.reach(definitions, skipping))
+        all_definitions += definitions
+    sources.check_unedited(all_definitions, files)
     return set(files)
 
 
 def _roots(job: Job[Any]) -> tuple[tuple[Any, ...], tuple[str, ...]]:
-    """Its class and those in its fields, and the methods that play no part in its `run`."""
+    """Where the search for a job's code starts, and the names of the methods that it skips.
+
+    It starts from the job's class, and from the classes and functions in the job's fields.
+    """
     definitions: list[Any] = [Dataset, run_together, *map(type, job.needs())]
     _plain(job, definitions, read_data=False)
-    return tuple(dict.fromkeys(definitions)), ("cost",) if job.needs() else ("cost", "load")
+    # `cost` cannot change a result. Nor can `load`, unless the job loads another job's result.
+    skipping = ("cost",) if job.needs() else ("cost", "load")
+    return tuple(dict.fromkeys(definitions)), skipping
 
 
 def _plain(value: Any, definitions: list[Any], read_data: bool = True) -> Any:
@@ -60,8 +69,9 @@ def _plain(value: Any, definitions: list[Any], read_data: bool = True) -> Any:
             definitions.extend(load_plugin(each) for each in names if is_plugin(each))
         if isinstance(value, type) or inspect.isfunction(value):
             definitions.append(value)
-            moves = value.__module__.startswith(PREFIX)  # a plug-in's file may lie anywhere
-            return f"{PREFIX if moves else value.__module__}.{value.__qualname__}"
+            if value.__module__.startswith(PREFIX):  # moving a plug-in's file must keep its key
+                return f"{PREFIX}.{value.__qualname__}"
+            return f"{value.__module__}.{value.__qualname__}"
         if isinstance(value, BaseModel):
             return [plain(type(value)), plain(dict(value))]
         if dataclasses.is_dataclass(value):

@@ -59,20 +59,21 @@ def run_cells(
     import matplotlib.pyplot as plt
     from IPython.core.inputtransformer2 import TransformerManager
 
-    variables |= {"__name__": "__main__", "get_ipython": _NoShell, "display": print}
+    variables.update({"__name__": "__main__", "get_ipython": _NoShell, "display": print})
     plt.switch_backend("agg")  # so that `show` opens no window
-    token, figures = current.set(listing), set(plt.get_fignums())
+    figures = set(plt.get_fignums())
+    token = current.set(listing)
     try:
         with (
             contextlib.redirect_stdout(io.StringIO()),
-            contextlib.chdir(Path.cwd()),
+            contextlib.chdir(Path.cwd()),  # which comes back here if a cell changes folder
             warnings.catch_warnings(record=True),
         ):
             for cell in cells:
                 if isinstance(cell, str):
                     exec(TransformerManager().transform_cell(cell), variables)
                 else:
-                    variables |= cell
+                    variables.update(cell)
         listing.parts = variables.get("jobs", ())
         map_jobs(listing.jobs.append, listing.parts)
     except Listed:

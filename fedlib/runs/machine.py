@@ -24,17 +24,20 @@ from tqdm import tqdm
 from fedlib.cohort import devices
 from fedlib.errors import InputError
 
-ALL_WORKERS = "FEDLIB_ALL_WORKERS"  # a sweep sets it, since each of its kernels has only a few
-_WORKER_BYTES = 2 * 2**30
+# The variable that counts all of a sweep's workers, of which each of its kernels has only a few.
+ALL_WORKERS = "FEDLIB_ALL_WORKERS"
+_WORKER_BYTES = 2 * 2**30  # the memory allowed for each worker
 _claims: list[object] = []  # a lock lasts only as long as its object
 
 
 def count_from(variable: str) -> int | None:
     """A positive number from the environment, if it is set."""
     text = os.environ.get(variable)
-    if text and not (text.isdecimal() and int(text) > 0):
+    if not text:
+        return None
+    if not text.isdecimal() or int(text) == 0:
         raise InputError(f"{variable} is {text!r}. Set it to a whole number from 1 up.")
-    return int(text) if text else None
+    return int(text)
 
 
 def workers() -> int:
@@ -62,18 +65,19 @@ def claimed_device() -> torch.device:
         return torch.device("cpu")
     user = os.getuid() if os.name == "posix" else ""  # in a container it may have no name
     folder = Path(tempfile.gettempdir()) / f"fedlib-cards-{user}"
-    for turn in itertools.count():
+    for turn in itertools.count():  # the first number that no other worker has locked
         with suppress(Timeout):
             _claims.append(FileLock(folder / f"{turn}.lock").acquire(timeout=0))
             break
     on_this_host = max(turn + 1, count_from(ALL_WORKERS) or workers())
-    return devices.take_card(turn, math.ceil(on_this_host / torch.cuda.device_count()))
+    workers_per_card = math.ceil(on_this_host / torch.cuda.device_count())
+    return devices.take_card(turn, workers_per_card)
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from giving each step's activations back, only to fault them in again."""
+    """Make glibc keep freed memory, which is slow to get back from the system at every step."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, most_mappings = -1, -4
+        trim_threshold, most_mappings = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX in malloc.h
         libc = ctypes.CDLL(None)
         libc.mallopt(most_mappings, 0)
         libc.mallopt(trim_threshold, 2**30)
@@ -84,7 +88,7 @@ def deaf_children() -> Iterator[None]:
     """Processes that start in this block never get Ctrl-C, at which each prints a traceback."""
     with ExitStack() as later:
         if os.name == "posix":
-            resource_tracker.ensure_running()  # starting it would lift the mask
+            resource_tracker.ensure_running()  # if it started later, it would unblock Ctrl-C
             before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
             later.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
         yield
@@ -114,10 +118,10 @@ def hardware() -> str:
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         name = next(line.partition(":")[2].strip() for line in lines if "model name" in line)
-    # Only a process that trains asks CUDA, which may open a context.
-    cards = (
-        [torch.cuda.get_device_name()] if torch.cuda.is_initialized() else devices.installed_cards()
-    )
-    return ", ".join(
-        [name, f"{os.cpu_count()} cores, {devices.memory() / 2**30:.0f} GiB", *cards[:1]]
-    )
+    # Asking CUDA for a name can take GPU memory, so only a process that already uses CUDA does.
+    if torch.cuda.is_initialized():
+        cards = [torch.cuda.get_device_name()]
+    else:
+        cards = devices.installed_cards()
+    size = f"{os.cpu_count()} cores, {devices.memory() / 2**30:.0f} GiB"
+    return ", ".join([name, size, *cards[:1]])

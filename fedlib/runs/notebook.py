@@ -26,6 +26,8 @@ from fedlib.runs.kernel import WHOLE_RUN
 from fedlib.runs.listing import Listing, run_cells
 from fedlib.runs.parameters import nest, nested_name
 
+_LONGEST_SOCKET_FOLDER = 70  # bytes, since a socket's whole path is limited to about 100
+
 
 class ThisPython(AsyncKernelManager):
     """Ignores installed kernels, since a user's `python3` may be another environment's."""
@@ -37,11 +39,9 @@ class ThisPython(AsyncKernelManager):
 
     async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
         arguments = [*options.get("extra_arguments", ()), startup.FOR_A_KERNEL]
-        ours = {
-            "env": os.environ | self.environment | {WHOLE_RUN: "1"},
-            "extra_arguments": arguments,
-        }
-        await super().start_kernel(**options | ours)
+        options["env"] = {**os.environ, **self.environment, WHOLE_RUN: "1"}
+        options["extra_arguments"] = arguments
+        await super().start_kernel(**options)
 
     async def shutdown_kernel(self, **options: Any) -> None:  # type: ignore[override]
         """Without Jupyter's interrupt beforehand, which an idle kernel may log as an error."""
@@ -65,7 +65,8 @@ class Notebook:
     @classmethod
     def read(cls, path: Path) -> "Notebook":
         try:
-            cells = [c for c in nbformat.read(path, 4).cells if c.cell_type == "code"]
+            document = nbformat.read(path, as_version=4)
+            cells = [cell for cell in document.cells if cell.cell_type == "code"]
             tagged = [c.source for c in cells if "parameters" in c.metadata.get("tags", ())]
             names = names_bound("\n".join(tagged))
         except (
@@ -83,29 +84,36 @@ class Notebook:
 
     def listing(self, parameters: Mapping[str, Any]) -> Listing:
         """Its profile and jobs under these parameters, or an error before anything trains."""
-        ends = [i for i, tags in enumerate(self.tags) if "jobs" in tags]
         given = nest(parameters)
-        cells: list[str | Mapping[str, Any]] = []
-        history = []
-        for code, tags in zip(self.code, self.tags, strict=True):
+        up_to_jobs = self._cells_up_to("jobs")
+        to_run: list[str | Mapping[str, Any]] = []
+        history = []  # every cell, as a kernel would have seen them under papermill
+        for i, (code, tags) in enumerate(zip(self.code, self.tags, strict=True)):
             history.append(code)
             if "parameters" in tags:
                 history.append(INJECTED + "".join(f"{name} = ...\n" for name in given))
-        for i in range(max(ends, default=-1) + 1):
-            cells += [self.code[i], given] if "parameters" in self.tags[i] else [self.code[i]]
-        listing = Listing(any("alone" in tags for tags in self.tags), history)
+            if i < up_to_jobs:
+                to_run.append(code)
+                if "parameters" in tags:
+                    to_run.append(given)
+        listing = Listing(alone=any("alone" in tags for tags in self.tags), code=history)
         variables: dict[str, Any] = {}
         try:
             self._refuse_undeclared(name for name in parameters if not _is_a_name(name))
-            run_cells(cells, listing, variables)
+            run_cells(to_run, listing, variables)
             if listing.profile is None:  # no `start` has looked at them
                 self._refuse_undeclared(parameters)
-            if ends and not (listing.jobs or listing.failure or "jobs" in variables):
+            if up_to_jobs and not (listing.jobs or listing.failure or "jobs" in variables):
                 raise InputError("The cell tagged `jobs` must leave them in a variable `jobs`.")
         except InputError as error:
             error.args = (f"{self.name}: {error}",)
             raise
         return listing
+
+    def _cells_up_to(self, tag: str) -> int:
+        """How many cells there are up to and including the last with this tag. 0 if none has it."""
+        numbers = [number for number, tags in enumerate(self.tags, start=1) if tag in tags]
+        return max(numbers, default=0)
 
     def _refuse_undeclared(self, names: Iterable[str]) -> None:
         for name in names:
@@ -115,8 +123,7 @@ class Notebook:
     def typed(self) -> dict[str, Any]:
         """The values other than None that the parameters cell gives its names."""
         variables: dict[str, Any] = {}
-        ends = [i for i, tags in enumerate(self.tags) if "parameters" in tags]
-        run_cells(self.code[: max(ends, default=-1) + 1], Listing(False), variables)
+        run_cells(self.code[: self._cells_up_to("parameters")], Listing(alone=False), variables)
         return {
             name: variables[name] for name in self.parameters if variables.get(name) is not None
         }
@@ -128,11 +135,14 @@ class Notebook:
         import papermill  # here, since it is slow to import and a dry run does without it
 
         failed = out / "notebooks" / f"{self.name}.failed.ipynb"
-        given = nest(parameters) | ({"out": str(out)} if "out" in self.parameters else {})
+        given = nest(parameters)
+        if "out" in self.parameters:
+            given["out"] = str(out)
         own = {"environment": dict(environment or {})}
         logging.getLogger("papermill").setLevel(logging.CRITICAL)
-        # Any account can reach a TCP port, but not a socket in our folder. Its path must be short.
-        parent = "/tmp" if len(os.fsencode(tempfile.gettempdir())) > 70 else None
+        # Any account can reach a TCP port, but not a socket in our own temporary folder.
+        too_long = len(os.fsencode(tempfile.gettempdir())) > _LONGEST_SOCKET_FOLDER
+        parent = "/tmp" if too_long else None
         with (
             atomic(out / "notebooks" / self.path.name) as scratch,
             tempfile.TemporaryDirectory(prefix="fedlib-", dir=parent) as private,
@@ -150,6 +160,7 @@ class Notebook:
                     request_save_on_cell_execute=False,
                     stderr_file=sys.stderr,
                 )
+                # Papermill reports success if a cell calls `sys.exit(0)`, but the rest did not run.
                 outputs = [output for cell in executed.cells for output in cell.get("outputs", ())]
                 if any(output.output_type == "error" for output in outputs):
                     raise papermill.PapermillExecutionError(0, 0, "", "SystemExit", "early", [])

@@ -12,8 +12,9 @@ import yaml
 from fedlib.errors import InputError, unknown
 
 # These name a file or a column, so they stay as typed, however they look.
-TEXT = {"profile", "dataset", "out", "resume", "file", "market", "save_to"}
-TEXT |= {"label", "client", "group"}
+TEXT = {
+    "profile", "dataset", "out", "resume", "file", "market", "save_to", "label", "client", "group",
+}  # fmt: skip
 # These name layers or columns, one or a list, and `1` may be such a name.
 NAMES = ("layer", "ignore", "category", "number")
 # These take several values, so `a,b` is a list. So it is for any of a profile's lists.
@@ -38,6 +39,7 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
+# More spellings of each type, each with the characters that it can start with.
 for _tag, _pattern, _first in (
     ("int", r"[-+]?\d+$", "-+0123456789"),
     ("float", r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$", "-+.0123456789"),
@@ -114,11 +116,9 @@ def _parsed(value: Any) -> Any:
             parsed = yaml.load(value, _Loader)
         except yaml.YAMLError:
             return value
-        if (
-            isinstance(parsed, bool | int | float | list)
-            or value in ("null", "None")
-            or value.startswith("{")
-        ):
+        # Any other result would spoil plain text, such as "a: b", a date or an empty string.
+        is_plain_value = isinstance(parsed, bool | int | float | list)
+        if is_plain_value or value in ("null", "None") or value.startswith("{"):
             return parsed
     return value
 
@@ -126,11 +126,13 @@ def _parsed(value: Any) -> Any:
 def nest(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """Gather dotted names: `ditto.lam: 1` becomes `settings: {ditto: {lam: 1}}`."""
     nested = {name: value for name, value in parameters.items() if "." not in name}
-    for name in (name for name in parameters if "." in name):
-        owner, _, setting = name.rpartition(".")
-        settings = nested.get("settings") or {}
-        own = settings.get(owner, {}) | {setting: parameters[name]}
-        nested["settings"] = settings | {owner: own}
+    for name, value in parameters.items():
+        if "." in name:
+            method, _, setting = name.rpartition(".")
+            # These are copies, so that the caller's dicts stay as they are.
+            by_method = dict(nested.get("settings") or {})
+            by_method[method] = by_method.get(method, {}) | {setting: value}
+            nested["settings"] = by_method
     return nested
 
 
@@ -144,6 +146,7 @@ def dotted(parameters: Mapping[str, Any]) -> dict[str, Any]:
     flat = dict(parameters)
     by_method = flat.get("settings")
     if isinstance(by_method, dict) and all(isinstance(v, dict) for v in by_method.values()):
-        for owner, settings in flat.pop("settings").items():
-            flat |= {f"{owner}.{name}": value for name, value in settings.items()}
+        for method, settings in flat.pop("settings").items():
+            for name, value in settings.items():
+                flat[f"{method}.{name}"] = value
     return flat

@@ -34,27 +34,30 @@ def provenance(trained_with: Iterable[Mapping[str, str]] = ()) -> dict[str, Any]
     Where those that are installed now differ, `reported_with` has them.
     """
     installed = {"python": platform.python_version(), "fedlib": VERSION}
-    installed |= {name: _version(name) for name in _LIBRARIES}
+    for name in _LIBRARIES:
+        installed[name] = _version(name)
     used = defaultdict(set)
     for versions in trained_with:
         for name in TRAINING_LIBRARIES:
             used[name].add(versions.get(name) or "unrecorded")
     trained = {name: ", ".join(sorted(found)) for name, found in used.items()}
     upgraded = {name: installed[name] for name in trained if trained[name] != installed[name]}
-    return {
-        "versions": installed | trained,
-        **({"reported_with": upgraded} if upgraded else {}),
-        "commit": _commit(),
-        "code": library_hash()[:16],
-        "hardware": hardware(),
-    }
+    record: dict[str, Any] = {"versions": installed | trained}
+    if upgraded:
+        record["reported_with"] = upgraded
+    record.update(commit=_commit(), code=library_hash()[:16], hardware=hardware())
+    return record
 
 
 def requirements() -> str:
     """The version of every installed package, as a file for `pip install -r`."""
-    installed = (m for each in distributions() if (m := each.metadata)["Name"] != "fedlib")
-    # Indexes know no local version, such as "+cpu".
-    pins = {f"{m['Name']}=={m['Version'].partition('+')[0]}" for m in installed}
+    pins = set()
+    for distribution in distributions():
+        about = distribution.metadata
+        if about["Name"] != "fedlib":
+            # Indexes know no local version, such as "+cpu".
+            public_version = about["Version"].partition("+")[0]
+            pins.add(f"{about['Name']}=={public_version}")
     system = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
     heading = f"# {system}. Take fedlib itself from the commit in manifest.json."
     return "\n".join([heading, *sorted(pins, key=str.lower), ""])

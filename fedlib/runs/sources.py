@@ -14,20 +14,27 @@ from fedlib.files import IMPORTED_AT
 from fedlib.plugins import INSTALLERS_FOLDERS, PREFIX, as_loaded, file_of, own_name
 
 PACKAGE = Path(__file__).resolve().parents[1]
-# The first only schedules work, the data's checksum stands for the second, and cells have no file.
-_NOT_FOLLOWED = ("fedlib.runs.", "fedlib.data.sources.", "__main__.")
+# The modules whose code stays out of every hash.
+_NOT_FOLLOWED = (
+    "fedlib.runs.",  # it only schedules work
+    "fedlib.data.sources.",  # a key has the checksum of the data that it reads
+    "__main__.",  # a notebook's cells have no file
+)
+
+
+def _module_name(path: Path) -> str:
+    parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
+    return ".".join(parts).removesuffix(".__init__")
+
 
 # Read now, so that a key describes the code that is running, even if a file is edited later.
 _SOURCES = {path: path.read_bytes() for path in PACKAGE.rglob("*.py")}
-_MODULES = {
-    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
-    for path in _SOURCES
-}
-_NOT_YET_IMPORTED: dict[Path, bytes] = {}
+_MODULES = {_module_name(path): path for path in _SOURCES}
+_NOT_YET_IMPORTED: dict[Path, bytes] = {}  # users' files that were read before Python imported them
 
 
 def code_hash(*definitions: Any, skipping: tuple[str, ...] = ()) -> str | None:
-    """None if no file says what would run, as for a class from a cell.
+    """A hash of the code that they reach. None if some of it is in no file, as a cell's class is.
 
     What fedlib imports only inside its functions named in `skipping` does not count.
     """
@@ -36,7 +43,7 @@ def code_hash(*definitions: Any, skipping: tuple[str, ...] = ()) -> str | None:
     files = reach(definitions, skipping)
     if not all(_is_as_imported(path, module) for path, module in files.items()):
         return None
-    hashes = sorted(_parse(_read(path, module))[1] for path, module in files.items())
+    hashes = sorted(_hash(_read(path, module)) for path, module in files.items())
     return hashlib.sha256("".join(hashes).encode()).hexdigest()
 
 
@@ -47,10 +54,14 @@ def library_hash() -> str:
 
 
 def check_unedited(definitions: Iterable[Any], files: Mapping[Path, str]) -> None:
-    """A live kernel keeps the code that it imported, and would answer an edit with old numbers."""
-    edited = [p for p, m in files.items() if _parse(p.read_bytes())[1] != _parse(_read(p, m))[1]]
-    plugins = [d for d in definitions if d.__module__.startswith(PREFIX)]
-    edited += [file_of(d.__module__) for d in plugins if _is_replaced(d)]
+    """Refuse files that were edited after their import, since the kernel runs the old code."""
+    edited = []
+    for path, module in files.items():
+        if _hash(path.read_bytes()) != _hash(_read(path, module)):
+            edited.append(path)
+    for definition in definitions:
+        if definition.__module__.startswith(PREFIX) and _is_replaced(definition):
+            edited.append(file_of(definition.__module__))
     if edited:
         raise InputError(
             f"{edited[0].name} has changed since it was imported, or imports a file that has. "
@@ -65,50 +76,76 @@ def users_code(files: Iterable[Path]) -> list[tuple[Path, int]]:
 
 @cache
 def reach(definitions: tuple[Any, ...], skipping: tuple[str, ...] = ()) -> dict[Path, str]:
-    """Each file that is reached, with its module's name. Other installed packages are not."""
+    """The files of these definitions and all that they import, each with its module's name.
+
+    An installed library is left out, unless one of the definitions comes from it.
+    """
     waiting = [definition.__module__ for definition in definitions]
     packages = {module.partition(".")[0] for module in waiting}
     files: dict[Path, str] = {}
     while waiting:
-        if (path := _file(module := waiting.pop(), packages)) and path not in files:
-            files[path] = module
-            for source, name in _imports(path, module, skipping if path in _SOURCES else ()):
-                if path not in _SOURCES or source.partition(".")[0] == "fedlib":
-                    waiting += _homes(own_name(source, module), name, packages)
+        module = waiting.pop()
+        path = _file(module, packages)
+        if path is None or path in files:
+            continue
+        files[path] = module
+        is_fedlibs = path in _SOURCES
+        for source, name in _imports(path, module, skipping if is_fedlibs else ()):
+            # Whatever fedlib imports from outside itself is a library.
+            if not is_fedlibs or source.partition(".")[0] == "fedlib":
+                waiting += _homes(own_name(source, module), name, packages)
     return files
 
 
 def _homes(module: str, name: str, packages: set[str]) -> list[str]:
-    """The modules behind `from module import name`. fedlib's packages only pass names on."""
+    """The modules that `from module import name` depends on.
+
+    fedlib's `__init__` files only pass names on. So only the module that defines the name counts,
+    and not all of the others that its package imports.
+    """
     path = _file(module, packages)
     if path and path in _SOURCES and path.stem == "__init__":
         passed_on = [source for source, own in _imports(path, module, ()) if own == name]
-        if passed_on or _file(f"{module}.{name}", packages):
-            return passed_on or [f"{module}.{name}"]
+        if passed_on:
+            return passed_on
+        if _file(f"{module}.{name}", packages):
+            return [f"{module}.{name}"]
     return [module, f"{module}.{name}"]
 
 
 def _imports(path: Path, module: str, skipping: tuple[str, ...]) -> Iterator[tuple[str, str]]:
     """Each module that a file imports when it runs, with a name that it takes from there."""
     package = module if path.stem == "__init__" else module.rpartition(".")[0]
-    nodes: list[ast.AST] = [_parse(_read(path, module))[0]]
+    nodes: list[ast.AST] = [_parse(_read(path, module))]
     while nodes:
-        match node := nodes.pop():
-            case ast.Import():  # `import a.b` runs a too
-                names = [alias.name.split(".") for alias in node.names]
-                yield from ((".".join(n[: i + 1]), "") for n in names for i in range(len(n)))
+        node = nodes.pop()
+        match node:
+            case ast.Import():
+                for alias in node.names:
+                    parts = alias.name.split(".")
+                    for depth in range(1, len(parts) + 1):  # `import a.b` runs a too
+                        yield ".".join(parts[:depth]), ""
             case ast.ImportFrom() if package or not node.level:
                 source = resolve_name("." * node.level + (node.module or ""), package)
-                yield from ((source, alias.name) for alias in node.names)
+                for alias in node.names:
+                    yield source, alias.name
+            # These imports never run. But in a package, they list the names that it loads lazily.
             case ast.If(test=ast.Name(id="TYPE_CHECKING")) if path.stem != "__init__":
                 nodes += node.orelse
             case ast.stmt() | ast.Module() | ast.ExceptHandler() | ast.match_case():
-                nodes += [] if getattr(node, "name", "") in skipping else ast.iter_child_nodes(node)
+                if getattr(node, "name", "") not in skipping:
+                    nodes += ast.iter_child_nodes(node)
 
 
 @cache
-def _parse(source: bytes) -> tuple[ast.Module, str]:
-    """A tree, and a hash that comments, docstrings and the wording of errors do not change."""
+def _hash(source: bytes) -> str:
+    """A hash that comments, docstrings and the wording of errors do not change."""
+    return hashlib.sha256(ast.dump(_parse(source)).encode()).hexdigest()
+
+
+@cache
+def _parse(source: bytes) -> ast.Module:
+    """The syntax tree, with its docstrings and the arguments of its errors left blank."""
     tree = ast.parse(source)
     for node in ast.walk(tree):
         match node:
@@ -116,18 +153,21 @@ def _parse(source: bytes) -> tuple[ast.Module, str]:
                 docstring.value = ""
             case ast.Raise(exc=ast.Call() as call):
                 call.args, call.keywords = [], []
-    return tree, hashlib.sha256(ast.dump(tree).encode()).hexdigest()
+    return tree
 
 
 def _read(path: Path, module: str) -> bytes:
     """A file as it was imported, or failing that as it was first seen after its import."""
-    if known := as_loaded(module) or _SOURCES.get(path):
+    known = as_loaded(module) or _SOURCES.get(path)
+    if known:
         return known
-    spec = getattr(sys.modules.get(module), "__spec__", None)  # a reload makes another
+    spec = getattr(sys.modules.get(module), "__spec__", None)
     if spec is None:  # a function may import it once the job runs
         _NOT_YET_IMPORTED[path] = path.read_bytes()
         return _NOT_YET_IMPORTED[path]
-    return vars(spec).setdefault("source", _NOT_YET_IMPORTED.pop(path, None) or path.read_bytes())
+    source = _NOT_YET_IMPORTED.pop(path, None) or path.read_bytes()
+    # The first source seen is kept on the module's spec, since a reload makes a new spec.
+    return vars(spec).setdefault("source", source)
 
 
 def _is_current(definition: Any) -> bool:
@@ -139,22 +179,27 @@ def _is_current(definition: Any) -> bool:
 
 
 def _is_replaced(definition: Any) -> bool:
-    """Whether its file has been loaded again. What a function defines has no name to tell by."""
-    return "<" not in definition.__qualname__ and not _is_current(definition)
+    """Whether its file has been loaded again since it was defined."""
+    if "<" in definition.__qualname__:  # made inside a function, so it cannot be looked up
+        return False
+    return not _is_current(definition)
 
 
 def _is_in_a_file(definition: Any) -> bool:
     """False for a class or function from a cell, a script or a function, or patched in a cell."""
-    members = [m for kind in getattr(definition, "__mro__", ()) for m in vars(kind).values()]
-    in_main = any(getattr(part, "__module__", "") == "__main__" for part in [definition, *members])
+    parts = [definition]
+    for base in getattr(definition, "__mro__", ()):  # a class, and those that it derives from
+        parts += vars(base).values()
+    in_main = any(getattr(part, "__module__", "") == "__main__" for part in parts)
     module = sys.modules.get(definition.__module__)
     return _is_current(definition) and hasattr(module, "__file__") and not in_main
 
 
 def _is_as_imported(path: Path, module: str) -> bool:
     """False if a user's file was saved since Python started, so that either version may run."""
-    vouched = path in _SOURCES or module.startswith(PREFIX)  # those are read from their source
-    return vouched or (path.exists() and path.stat().st_mtime < IMPORTED_AT)
+    if path in _SOURCES or module.startswith(PREFIX):  # their source was kept when they were loaded
+        return True
+    return path.exists() and path.stat().st_mtime < IMPORTED_AT
 
 
 def _file(module: str, packages: set[str]) -> Path | None:
@@ -166,17 +211,32 @@ def _file(module: str, packages: set[str]) -> Path | None:
         return _MODULES.get(module)
     if top.startswith(PREFIX):
         return file_of(module) if file_of(module).is_file() else None
-    file = getattr(sys.modules.get(top), "__file__", None)
-    if not file and (spec := find_spec(top)):
-        folders = spec.submodule_search_locations or ()
-        file = spec.origin or next((Path(folder, "__init__.py") for folder in folders), None)
-    origin = Path(file or "").resolve()
+    origin = _origin(top)
     if _is_installed(origin) and top not in packages:
         return None
-    base = origin.parent.joinpath(*rest)
-    inside = [base / "__init__.py", Path(f"{base}.py")] * (origin.stem == "__init__")
-    options = inside if rest else [origin]
-    return next((path for path in options if path.suffix == ".py" and path.is_file()), None)
+    if not rest:
+        options = [origin]
+    elif origin.stem == "__init__":
+        base = origin.parent.joinpath(*rest)
+        options = [base / "__init__.py", Path(f"{base}.py")]
+    else:  # a single file has no modules inside it
+        return None
+    for path in options:
+        if path.suffix == ".py" and path.is_file():
+            return path
+    return None
+
+
+def _origin(top: str) -> Path:
+    """Where a top-level module lies, found without importing it."""
+    file = getattr(sys.modules.get(top), "__file__", None)
+    spec = None if file else find_spec(top)
+    if spec:
+        file = spec.origin
+        folders = list(spec.submodule_search_locations or ())
+        if not file and folders:  # a package without __init__.py: give the place that it would have
+            file = Path(folders[0], "__init__.py")
+    return Path(file or "").resolve()
 
 
 @cache
@@ -186,5 +246,6 @@ def _is_installed(origin: Path) -> bool:
         return True
     folder = origin.parents[1] if origin.stem == "__init__" else origin.parent
     name = origin.relative_to(folder).as_posix()
+    # An installer's RECORD has a line for each file, which starts with its path and a comma.
     records = (record.read_text(errors="replace") for record in folder.glob("*.dist-info/RECORD"))
     return any(f"\n{name}," in f"\n{record}" for record in records)

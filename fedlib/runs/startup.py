@@ -11,7 +11,7 @@ FOR_A_KERNEL = f"--IPKernelApp.exec_lines=__import__('gc').set_threshold({_RAREL
 
 
 def libraries_are_loaded() -> None:
-    """Collect as usual again, and leave all that was loaded out of it, even at exit."""
+    """Collect garbage as usual again, but never search what is loaded so far, even at exit."""
     gc.freeze()
     gc.set_threshold(_AS_USUAL)
 

@@ -28,7 +28,7 @@ def save(path: Path, tree: Any) -> None:
     storages: set[int] = set()
 
     def encode(node: Any) -> Any:
-        if isinstance(node, np.ndarray) and node.dtype.kind in "UO":
+        if isinstance(node, np.ndarray) and node.dtype.kind in "UO":  # strings or objects
             return {"text": node.tolist()}
         if isinstance(node, torch.Tensor | np.ndarray):
             name = str(len(tensors))
@@ -39,6 +39,7 @@ def save(path: Path, tree: Any) -> None:
             shared = node.untyped_storage().data_ptr() in storages
             storages.add(node.untyped_storage().data_ptr())
             tensors[name] = node.detach().to("cpu", copy=shared).contiguous()
+            # "resident" marks a tensor from a GPU, which `load` puts back on one.
             return {"tensor" if node.is_cpu else "resident": name}
         if isinstance(node, Mapping):
             return {"dict": [[encode(key), encode(value)] for key, value in node.items()]}
@@ -73,7 +74,7 @@ def load(path: Path, device: torch.device | str = "cpu") -> Any:
     def decode(node: Any) -> Any:
         if not isinstance(node, dict):
             return node
-        ((kind, content),) = node.items()
+        kind, content = next(iter(node.items()))  # `encode` gave it just this one entry
         match kind:
             case "dict":
                 return {decode(key): decode(value) for key, value in content}

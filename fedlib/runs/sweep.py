@@ -29,6 +29,7 @@ from fedlib.runs.threads import side_by_side
 from fedlib.runs.workers import dask_client
 
 _MOST_POINTS = 10_000
+_KERNELS_PER_CORE = 4  # with a cluster, where a kernel mostly waits for its jobs
 
 
 @dataclass(frozen=True)
@@ -51,14 +52,16 @@ def read_grid(path: Path) -> list[dict[str, Any]]:
     for name, value in read_yaml(path).items():
         if name == "out":
             raise InputError(f"{path} sets `out`, which the sweep chooses. Use --out instead.")
-        several = isinstance(value, list)
-        if several and name == "seeds" and not any(isinstance(item, list) for item in value):
-            several = False
         if value == [] or isinstance(value, dict):
             raise InputError(f"{path} gives {name} no values. List them, as in `{name}: [1, 2]`.")
+        several = isinstance(value, list)
+        if several and name == "seeds":  # only a list of lists gives several points
+            several = any(isinstance(item, list) for item in value)
         values = [parse_value(name, item) for item in (value if several else [value])]
+        # Repeats are dropped by their text, since a list cannot be a dict's key.
         axes[name] = list({repr(item): item for item in values}.values())
-    if (count := math.prod(map(len, axes.values()))) > _MOST_POINTS:
+    count = math.prod(len(values) for values in axes.values())
+    if count > _MOST_POINTS:
         raise InputError(f"{path} has {count:,} points. Split it into grids of {_MOST_POINTS:,}.")
     return [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]
 
@@ -72,7 +75,8 @@ def sweep(notebook: Notebook, grid: list[dict[str, Any]], out: Path) -> Path:
     workers = machine.workers()
     if address := os.environ.get("FEDLIB_SCHEDULER"):
         with dask_client(address) as client:
-            workers = max(workers, min(len(client.nthreads()), 4 * workers))  # kernels mostly wait
+            on_the_cluster = len(client.nthreads())
+        workers = max(workers, min(on_the_cluster, _KERNELS_PER_CORE * workers))
     slots = max(1, min(workers, len(todo)))
     os.environ.update({"FEDLIB_WORKERS": str(workers // slots), machine.ALL_WORKERS: str(workers)})
 
@@ -84,14 +88,18 @@ def sweep(notebook: Notebook, grid: list[dict[str, Any]], out: Path) -> Path:
     failures = 0
     with closing(side_by_side(execute, todo, slots)) as outcomes:
         for number, (point, error) in enumerate(outcomes, 1):
-            failures += error is not None
+            if error is not None:
+                failures += 1
             print(f"[{number}/{len(todo)}] {point.folder.name}: {error or 'done'}", file=sys.stderr)
 
-    tables = [table for point in points if point.finished() for table in _tables(point)]
+    tables = []
+    for point in points:
+        if point.finished():
+            tables += _tables(point)
     if tables:
         write_text(out / "sweep.csv", csv_text(pd.concat(tables)))
     if failures:
-        kept = f"{out / 'sweep.csv'} holds the others. " * bool(tables)
+        kept = f"{out / 'sweep.csv'} holds the others. " if tables else ""
         raise RunFailed(f"{failures} of {len(points)} points failed. {kept}Rerun to retry.")
     if not tables:
         raise InputError(f"{notebook.name} wrote no table to gather. Keep one with `run.table`.")
@@ -100,13 +108,15 @@ def sweep(notebook: Notebook, grid: list[dict[str, Any]], out: Path) -> Path:
 
 def _point(task: Task, parameters: dict[str, Any], out: Path) -> Point:
     notebook, listing = task.notebook, task.listing
-    profile = listing.profile
-    identity = [
-        *(notebook.code, parameters, library_hash()),
-        [entry.folder.name for wave in in_order(listing.jobs) for entry in wave if entry.cached],
-        profile and [profile.model_dump(mode="json"), load_dataset(profile.dataset).checksum],
-        [_contents(value) for name, value in parameters.items() if name != "profile"],
-    ]
+    cache_keys = []
+    for wave in in_order(listing.jobs):
+        cache_keys += [entry.folder.name for entry in wave if entry.cached]
+    settings_and_data = None
+    if listing.profile:
+        data = load_dataset(listing.profile.dataset)
+        settings_and_data = [listing.profile.model_dump(mode="json"), data.checksum]
+    files = [_contents(value) for name, value in parameters.items() if name != "profile"]
+    identity = [notebook.code, parameters, library_hash(), cache_keys, settings_and_data, files]
     # The hash keeps apart points whose names agree, such as two files called data.npz.
     name = default_out("point", _labels(parameters)).name[:60]
     folder = out / "points" / f"{name}-{_hash(parameters)[:8]}"
@@ -119,11 +129,13 @@ def _contents(value: Any) -> list[str]:
         return [checksum for item in value for checksum in _contents(item)]
     if is_plugin(value) and not Path(value).exists():
         return [code_hash(load_plugin(value)) or ""]
-    if not isinstance(value, str) or not value.strip("./") or not os.path.exists(value):  # noqa: PTH110
+    if not isinstance(value, str) or not value.strip("./"):  # "" and "." are no user's files
         return []
-    return [
-        sha256(path) for path in [Path(value), *sorted(Path(value).glob("*"))] if path.is_file()
-    ]
+    # Unlike `Path.exists`, this raises no error on text that is too long for a file's name.
+    if not os.path.exists(value):  # noqa: PTH110
+        return []
+    itself_and_inside = [Path(value), *sorted(Path(value).glob("*"))]
+    return [sha256(path) for path in itself_and_inside if path.is_file()]
 
 
 def _hash(value: Any) -> str:
@@ -131,6 +143,7 @@ def _hash(value: Any) -> str:
 
 
 def _labels(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters with each path cut to its last part, for a folder's name."""
     return {k: Path(v).name if isinstance(v, str) else v for k, v in parameters.items()}
 
 

@@ -26,16 +26,21 @@ class Task:
 
 
 def plan(runs: Iterable[tuple[Notebook, Mapping[str, Any]]]) -> list[Task]:
-    """A task for each run. A parameter may miss some of them, but is refused if it misses all."""
+    """A task for each run. A parameter that has no effect on any of them is refused."""
     tasks = [_task(notebook, dotted(parameters)) for notebook, parameters in runs]
-    taken = {name for task in tasks for name, value in task.parameters.items() if value is not None}
-    errors = [error for task in tasks for name, error in task.left_out.items() if name not in taken]
+    taken: set[str] = set()
+    for task in tasks:
+        taken.update(name for name, value in task.parameters.items() if value is not None)
+    errors = []
+    for task in tasks:
+        errors += [error for name, error in task.left_out.items() if name not in taken]
     if errors:
         raise max(errors, key=_helpfulness)
     return tasks
 
 
 def _task(notebook: Notebook, parameters: dict[str, Any]) -> Task:
+    """List the notebook's jobs, dropping parameters that have no effect until none is left."""
     left_out: dict[str, NoEffect] = {}
     while True:
         try:
@@ -44,11 +49,13 @@ def _task(notebook: Notebook, parameters: dict[str, Any]) -> Task:
             names = [name for name in parameters if error.name in (name, nested_name(name))]
             if not names:  # it is typed in the notebook itself
                 raise
-            left_out |= dict.fromkeys(names, error)
+            for name in names:
+                left_out[name] = error
             parameters = {name: value for name, value in parameters.items() if name not in names}
 
 
 def _helpfulness(error: NoEffect) -> tuple[bool, float]:
-    """A notebook that knows the name explains best, and then the one with the nearest name."""
-    nearest = max((SequenceMatcher(None, error.name, n).ratio() for n in error.valid), default=0)
-    return not error.valid, nearest
+    """Ranks errors. Best is that of a notebook which knows the name, then of the nearest name."""
+    knows_the_name = not error.valid  # `valid` lists the alternatives to an unknown name
+    similarities = [SequenceMatcher(None, error.name, name).ratio() for name in error.valid]
+    return knows_the_name, max(similarities, default=0)

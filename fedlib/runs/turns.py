@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fedlib.runs import machine
+from fedlib.runs.cache import CacheEntry
 from fedlib.runs.compute import in_order, is_long, job_flops
 from fedlib.runs.tasks import Task
 from fedlib.runs.workers import training_device
@@ -25,17 +26,14 @@ class Turns:
 
     def __init__(self, tasks: Sequence[Task]) -> None:
         """This also finds missing data, or a cluster that does not answer, before any training."""
-        cores, together = machine.workers(), {task for task in tasks if not task.listing.alone}
+        cores = machine.workers()
+        together = {task for task in tasks if not task.listing.alone}
         self.slots = _MOST_AT_ONCE if cores > 1 else 1
         on_this_cpu = training_device() == "cpu" and not os.environ.get("FEDLIB_SCHEDULER")
         self._fill_the_cores = on_this_cpu and cores < min(self.slots, len(together))
-        self._work = {
-            task: [
-                (entry, job_flops(entry.job)) for wave in in_order(task.jobs()) for entry in wave
-            ]
-            for task in tasks
-        }
-        self._waiting, self._queue = together, threading.Lock()
+        self._work = {task: _job_sizes(task) for task in tasks}
+        self._waiting = together
+        self._queue = threading.Lock()
         self._on_workers: set[Task] = set()
 
     def _to_train(self, task: Task) -> dict[Path, float]:
@@ -46,14 +44,20 @@ class Turns:
         if not self._fill_the_cores or task.listing.alone or not task.jobs():
             return False
         own = self._to_train(task)
-        awaited = any(e.folder in own for later in self._waiting for e, _ in self._work[later])
-        return not awaited and sum(own.values()) < _A_MINUTE
+        for later in self._waiting:
+            if any(entry.folder in own for entry, _ in self._work[later]):
+                return False
+        return sum(own.values()) < _A_MINUTE
+
+    def _workers_are_busy(self) -> bool:
+        running = self._on_workers.copy()  # other threads take their tasks out of it
+        return any(is_long(self._to_train(task).values()) for task in running)
 
     @contextmanager
     def take(self, task: Task) -> Iterator[dict[str, str]]:
         """Wait for the task's turn, and give the environment variables of its kernel."""
         with self._queue:
-            while any(is_long(self._to_train(other).values()) for other in self._on_workers.copy()):
+            while self._workers_are_busy():
                 time.sleep(0.5)
             self._waiting.discard(task)
             one_core = self._suits_one_core(task)
@@ -63,3 +67,8 @@ class Turns:
             yield {"FEDLIB_WORKERS": "1"} if one_core else {}
         finally:
             self._on_workers.discard(task)
+
+
+def _job_sizes(task: Task) -> list[tuple[CacheEntry, float]]:
+    """Each job that the task needs, with its FLOPs."""
+    return [(entry, job_flops(entry.job)) for wave in in_order(task.jobs()) for entry in wave]

@@ -24,33 +24,42 @@ class CellWatch:
         history: Sequence[str],
         unread: Mapping[str, InputError],
     ) -> None:
-        self._variables, self._history, self._unread = variables, history, unread
-        self._values, self._checked = self._now(names), len(history)
-        self._followed = max(0, len(history) - 1)
+        self._variables = variables
+        self._history = history
+        self._unread = unread
+        self._values = self._now(names)
+        self._checked = len(history)  # the cells that `_check_parameters` has seen
+        self._followed = max(0, len(history) - 1)  # the cells that `_follow` has seen
         self._derived = {"run"}  # the variables that were worked out from this run's values
-        self._outdated: set[str] = set()  # and from other values, for an earlier run
-        if earlier := getattr(variables.get("run"), "_watch", None):
-            earlier._follow()
-            self._outdated |= earlier._outdated
-            if earlier._values == self._values:
-                self._derived |= earlier._derived
-            else:
-                self._outdated |= earlier._derived
-            self._outdated.discard("run")
+        self._outdated: set[str] = set()  # those worked out from an earlier run's other values
+        earlier = getattr(variables.get("run"), "_watch", None)
+        if earlier:
+            self._take_over_from(earlier)
+
+    def _take_over_from(self, earlier: "CellWatch") -> None:
+        """`start` was called again. What the earlier run derived holds only if no value changed."""
+        earlier._follow()
+        self._outdated.update(earlier._outdated)
+        if earlier._values == self._values:
+            self._derived.update(earlier._derived)
+        else:
+            self._outdated.update(earlier._derived)
+        self._outdated.discard("run")
 
     def _now(self, names: Iterable[str]) -> dict[str, str]:
+        """The values that these variables have now, as text. Those that are None are left out."""
         values = {name: self._variables.get(name) for name in names}
         return {name: repr(value) for name, value in values.items() if value is not None}
 
     def _follow(self) -> None:
-        """Note what the cells that have ended since the last call have set, and from what."""
+        """Update what is derived and what is outdated, from the cells that have ended since."""
         for cell in self._history[self._followed : -1]:
             uses = cells.uses(cell)
             self._outdated -= uses.sets - uses.reads  # these were made anew
             if uses.reads & self._outdated:
-                self._outdated |= uses.sets
+                self._outdated.update(uses.sets)
             if (uses.reads | uses.reads_later | uses.sets) & self._derived:
-                self._derived |= uses.sets
+                self._derived.update(uses.sets)
         self._followed = max(self._followed, len(self._history) - 1)
 
     def check(self) -> None:
@@ -58,7 +67,8 @@ class CellWatch:
         self._check_parameters()
         if self._outdated and self._history:
             self._follow()
-            if old := sorted(cells.uses(self._history[-1]).reads & self._outdated):
+            old = sorted(cells.uses(self._history[-1]).reads & self._outdated)
+            if old:
                 raise InputError(
                     f"`{old[0]}` is from before the parameters changed. Run the cell that sets it "
                     f"{_AGAIN}"
@@ -86,5 +96,5 @@ class CellWatch:
         if self._unread and any(self._history):
             read = cells.names_read(self._history)
             for name, error in self._unread.items():
-                if not read & {name, cells.EVERY_NAME}:
+                if name not in read and cells.EVERY_NAME not in read:
                     raise error

@@ -17,9 +17,10 @@ from fedlib.runs import machine, startup
 from fedlib.runs.threads import ONE_THREAD
 
 _IDLE_SECONDS = 30  # with no work for so long, the workers leave and give their memory back
-_idle: list[threading.Timer] = []  # counts those seconds
-_started: list[Any] = []  # the pool of local workers, once there is one
-_clients: list[Any] = []  # those of a cluster that are open
+# The first two lists each hold one item or none.
+_idle: list[threading.Timer] = []  # the timer that counts those seconds
+_started: list[Any] = []  # the pool of local workers
+_clients: list[Any] = []  # the open connections to a cluster
 
 
 def training_device() -> str:
@@ -49,18 +50,21 @@ def executor(jobs: int, long: bool, user_code: object = None) -> Iterator[Execut
 
     _stop_counting()
     count = min(jobs, machine.workers())
+    use_cores = count > 1 and (long or bool(_started))
     if address := os.environ.get("FEDLIB_SCHEDULER"):
         with dask_client(address) as client:
             yield client.get_executor(pure=False)
-    elif (count > 1 and (long or _started)) or (count and device_kind() == "cuda"):
-        env = os.environ | ONE_THREAD | {"FEDLIB_CODE": repr((user_code, Path.cwd(), sys.path))}
+    elif use_cores or (count > 0 and device_kind() == "cuda"):
+        # loky replaces its workers when `env` changes, which is all that FEDLIB_CODE is for.
+        code = repr((user_code, Path.cwd(), sys.path))
+        env = {**os.environ, **ONE_THREAD, "FEDLIB_CODE": code}
         start = {"initializer": startup.start_worker, "initargs": (os.getpid(),), "env": env}
         if _started:  # asking for fewer would end some, which a later wave would start again
             count = max(count, _started[0]._max_workers)
         try:
             with machine.deaf_children():
                 _started[:] = [get_reusable_executor(count, timeout=None, **start)]
-                _started[0].submit(int)  # which starts them
+                _started[0].submit(int)  # the workers start with their first task, however empty
             yield _started[0]
         except BaseException:
             stop()
@@ -68,14 +72,16 @@ def executor(jobs: int, long: bool, user_code: object = None) -> Iterator[Execut
     else:
         yield None
     if _started:
-        _idle.append(threading.Timer(_IDLE_SECONDS, _end_workers))
-        _idle[-1].daemon = True
-        _idle[-1].start()
+        timer = threading.Timer(_IDLE_SECONDS, _end_workers)
+        timer.daemon = True
+        _idle.append(timer)
+        timer.start()
 
 
 def _stop_counting() -> None:
     while _idle:
-        (timer := _idle.pop()).cancel()
+        timer = _idle.pop()
+        timer.cancel()
         timer.join()  # it may be ending the workers at this moment
 
 
@@ -87,8 +93,10 @@ def stop() -> None:
 
 def _end_workers() -> None:
     while _started:
-        waiting = (pool := _started.pop())._work_ids
-        with waiting.mutex:  # loky's thread would look these up after it has dropped their jobs
+        pool = _started.pop()
+        # On shutdown loky drops the waiting jobs but not their ids, and fails when it looks one up.
+        waiting = pool._work_ids
+        with waiting.mutex:
             waiting.queue.clear()
         pool.shutdown(kill_workers=True)
 
@@ -120,7 +128,7 @@ def dask_client(address: str) -> Iterator[Any]:
 
 
 def await_workers() -> None:
-    """Return once the cluster in use, if any, has a worker. Its jobs would wait for ever."""
+    """Wait until the cluster in use, if any, has a worker. Without one, jobs never start."""
     seconds = machine.count_from("FEDLIB_WAIT") or 120
     for client in _clients:
         try:
