@@ -12,12 +12,15 @@ from fedlib.experiments.profile import PLACES, Profile, hidden_by, keys_of, over
 from fedlib.runs.parameters import asked_parts
 from fedlib.runs.profile import Key, leaves, value_at
 
-_LISTED = 3  # so many replaced values are named, and the rest only counted
+_LISTED = 3  # at most this many replaced values are named, and the rest are only counted
 
 
 @dataclass(frozen=True)
 class Changes:
-    """A profile before and after some values, in a notebook whose parts are {name: section}."""
+    """A profile before and after the user's values, as one notebook uses it.
+
+    `sections` gives the section of the profile behind each of the notebook's parts, by name.
+    """
 
     before: Profile
     after: Profile
@@ -63,16 +66,19 @@ class Changes:
 
     def settings(self) -> list[str]:
         """Every name that a parameter can have in these sections."""
-        own = [name for subject in self._subjects for name in self._old[subject]]
-        placed = [name for subject in self._subjects for name in PLACES[subject]]
-        return sorted(name for name in {*own, *placed, "row"} if self._keys(name))
+        names = {"row"}
+        for subject in self._subjects:
+            names.update(self._old[subject], PLACES[subject])
+        return sorted(name for name in names if self._keys(name))
 
     def _keys(self, name: str) -> list[Key]:
+        """The keys of the profile that a parameter sets."""
         if name == "row" and "oneshot" in self._subjects:
             return [("oneshot", "ensembles")]
         return keys_of(name, self._old, self._subjects)
 
     def _reached(self, part: Part, name: str, value: Any) -> list[Key]:
+        """Those of a parameter's keys that this part reads."""
         if _keeps_its_own(part, name, value):
             return []
         keys = (leaf for key in self._keys(name) for leaf in leaves(value, key=key))
@@ -81,7 +87,7 @@ class Changes:
     def reaches(self, name: str, value: Any) -> bool:
         """Whether a parameter sets something that a part of the notebook reads.
 
-        Of a dict, every entry must.
+        If the value is a dict, every one of its entries must.
         """
         parts = [part for part in self.parts if not _keeps_its_own(part, name, value)]
         for entry in leaves(value, key=(name,)):
@@ -97,8 +103,11 @@ class Changes:
         for part in self.parts:
             if not self._reached(part, name, value):
                 by_reason[_why_not(part, name)].append(part.name)
-        groups = {", ".join(names): why for why, names in by_reason.items()}
-        return "; ".join(f"{names} ({why})" if why else names for names, why in groups.items())
+        phrases = []
+        for reason, names in by_reason.items():
+            listed = ", ".join(names)
+            phrases.append(f"{listed} ({reason})" if reason else listed)
+        return "; ".join(phrases)
 
     def of_parameter(self, name: str, value: Any) -> list[str]:
         """The lines that say what a parameter changed."""
@@ -108,9 +117,14 @@ class Changes:
             return [f"oneshot.ensembles: every row → only row {value}, which is now its first"]
         if not self.reaches(name, value):  # the notebook itself reads it
             return [f"{name}: the default → {_shown(value)}"]
-        keys = dict.fromkeys(key for part in self.parts for key in self._reached(part, name, value))
-        lines = [line for key in keys for line in self._lines(key)]
-        if missed := self.missed(name, value):
+        keys = []
+        for part in self.parts:
+            keys += self._reached(part, name, value)
+        lines = []
+        for key in dict.fromkeys(keys):  # each once, in order
+            lines += self._lines(key)
+        missed = self.missed(name, value)
+        if missed:
             lines.append(f"  {name} does not reach {missed}")
         return lines
 
@@ -121,20 +135,23 @@ class Changes:
         if key[0] not in self._subjects or key[-1] == "origin":
             return []
         lines = self._lines(key)
-        if missed := [part.name for part in self.parts if not part.takes(key)]:
+        missed = [part.name for part in self.parts if not part.takes(key)]
+        if missed:
             lines.append(f"  {key[-1]} does not reach {', '.join(missed)}")
         return lines
 
     def _lines(self, key: Key) -> list[str]:
-        old, new = (_shown(_in_force(profile, key)) for profile in (self.before, self.after))
+        """The key's old and new value, and the narrower settings that the new one overrides."""
+        old = _shown(_in_force(self.before, key))
+        new = _shown(_in_force(self.after, key))
         lines = [f"{_named(key)}: {old} → {new}"]
-        values, dataset = leaves(self._old, rows=True), self.after.dataset
-        earlier = parts_of(self.before, self.sections)
-        replaced = [
-            f"{_named(other)} = {_shown(values[other])}"
-            for other in hidden_by(key, self._old, dataset)
-            if values[other] not in ((), {}) and any(part.takes(other) for part in earlier)
-        ]
+        old_values = leaves(self._old, rows=True)
+        old_parts = parts_of(self.before, self.sections)
+        replaced = []
+        for other in hidden_by(key, self._old, self.after.dataset):
+            was_set = old_values[other] not in ((), {})
+            if was_set and any(part.takes(other) for part in old_parts):
+                replaced.append(f"{_named(other)} = {_shown(old_values[other])}")
         if len(replaced) > _LISTED:
             replaced[_LISTED:] = [f"and {len(replaced) - _LISTED} more"]
         if replaced:
@@ -169,8 +186,9 @@ def _in_force(profile: Profile, key: Key) -> Any:
 
 
 def _named(key: Key) -> str:
-    """Rows count from 1, as the parameter `row` does."""
-    return "".join(f"[{step + 1}]" if type(step) is int else f".{step}" for step in key)[1:]
+    """A key as text, such as oneshot.ensembles[2].m. Rows count from 1, as in `row`."""
+    steps = [f"[{step + 1}]" if type(step) is int else f".{step}" for step in key]
+    return "".join(steps).removeprefix(".")
 
 
 def _shown(value: Any) -> str:

@@ -18,12 +18,13 @@ from fedlib.models import build
 from fedlib.oneshot.dense import Dense, Recipe, Teacher
 from fedlib.oneshot.market import Predictions
 from fedlib.runs import store
-from fedlib.runs.job import Cost, Job, Memory, Workspace
+from fedlib.runs.job import INFERENCE, Cost, Job, Memory, Workspace
 from fedlib.runs.profile import BaseProfile, Section
 from fedlib.seeds import stream, torch_stream
 
 _SHOWN = 256  # synthetic images kept for display
-_GENERATOR = 4  # its rough cost in client models, when its width is chosen to suit theirs
+_GENERATOR = 4  # the generator costs about so many client models, if its width suits theirs
+_TEST_BATCH = 256
 
 
 class DenseSection(Section):
@@ -67,13 +68,16 @@ class DenseJob(Job[Distilled]):
         return self.market.describe() | {"method": "DENSE"}
 
     def cost(self) -> Cost:
-        r, m = self.recipe, self.market.m
-        synthesis = r.rounds * r.steps * r.batch * (m + 1 + _GENERATOR)
-        distillation = r.passes * r.batch * r.rounds * (r.rounds + 1) / 2 * (1 + 0.3 * m)
+        recipe, m = self.recipe, self.market.m
+        # Each step of synthesis runs the m teachers, the student and the generator on a batch.
+        synthesis = recipe.rounds * recipe.steps * recipe.batch * (m + 1 + _GENERATOR)
+        # The pool grows by a batch each round. The student trains on it, and the teachers predict.
+        pool_images = recipe.passes * recipe.batch * recipe.rounds * (recipe.rounds + 1) / 2
+        distillation = pool_images * (1 + INFERENCE * m)
         samples = int(synthesis + distillation)
         # The graphs of one teacher and of the student are held at once.
-        memory = Memory(2, r.batch, models=m, images=r.rounds * r.batch)
-        return Cost(self.market.model[0], self.market.dataset, samples, 2**21, memory)
+        memory = Memory(2, recipe.batch, models=m, images=recipe.rounds * recipe.batch)
+        return Cost(self.market.model[0], self.market.dataset, samples, bytes=2**21, memory=memory)
 
     def run(self, work: Workspace) -> None:
         market, data = work.result(self.market), self.market.data()
@@ -90,20 +94,23 @@ class DenseJob(Job[Distilled]):
             if not len(on.indices):
                 return np.nan
             model.eval()
-            batches = np.array_split(on.indices, math.ceil(len(on.indices) / 256))
+            batches = np.array_split(on.indices, math.ceil(len(on.indices) / _TEST_BATCH))
             answers = [model(data.images(batch).to(device)).argmax(dim=1) for batch in batches]
             return on.accuracy(torch.cat(answers).cpu().numpy())
 
         uploads = zip(market.architectures, market.files, strict=True)
         teacher = Teacher([module(name, load_file(file)) for name, file in uploads])
-        mean, std = (torch.tensor(moment, device=device) for moment in (data.mean, data.std))
+        mean = torch.tensor(data.mean, device=device)
+        std = torch.tensor(data.std, device=device)
         dense = Dense(teacher, data.shape, data.classes, mean, std, self.recipe)
 
         state: dict[str, Any] = work.resume() or {"images": [], "labels": [], "history": []}
         student = module(self.market.model[0], state.get("student"))
         optimiser = dense.optimiser(student)
-        for weight, velocity in zip(student.parameters(), state.get("velocity", ()), strict=False):
-            optimiser.state[weight]["momentum_buffer"] = torch.empty_like(weight).copy_(velocity)
+        if "velocity" in state:  # a resumed run goes on with its momentum
+            for weight, velocity in zip(student.parameters(), state["velocity"], strict=True):
+                buffer = torch.empty_like(weight).copy_(velocity)
+                optimiser.state[weight]["momentum_buffer"] = buffer
         state["images"] = [batch.to(device) for batch in state["images"]]
 
         for done in range(len(state["history"]), self.recipe.rounds):
@@ -123,12 +130,12 @@ class DenseJob(Job[Distilled]):
 
         history = np.stack(state["history"])
         result = Distilled(
-            accuracy(teacher, market.test),
-            accuracy(student, market.test),
-            history[:, 0],
-            history[:, 1:],
-            torch.cat(state["images"])[-_SHOWN:].cpu().numpy(),
-            torch.cat(state["labels"])[-_SHOWN:].numpy(),
+            teacher_accuracy=accuracy(teacher, market.test),
+            student_accuracy=accuracy(student, market.test),
+            validation_curve=history[:, 0],
+            losses=history[:, 1:],
+            images=torch.cat(state["images"])[-_SHOWN:].cpu().numpy(),
+            labels=torch.cat(state["labels"])[-_SHOWN:].numpy(),
         )
         work.save("distilled", vars(result))
 

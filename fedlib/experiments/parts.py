@@ -1,6 +1,7 @@
-"""The settings that each part of a notebook reads, which tell what a change reaches.
+"""The settings that each part of a notebook reads, which tell whether a change has any effect.
 
-A test changes every setting in every notebook, and holds this file to the jobs that result.
+A key is the path to a setting in the profile, such as ("oneshot", "main", "m"). A test changes
+every setting in every notebook, and checks that the jobs change just where this file says they do.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -61,6 +62,7 @@ def parts_of(profile: Profile, sections: Mapping[str, str]) -> list[Part]:
 
 
 def _keys(place: str | Key, names: str) -> list[Key]:
+    """The keys of several settings in one place: `_keys("a.b", "x y")` gives a.b.x and a.b.y."""
     holder = tuple(place.split(".")) if isinstance(place, str) else place
     return [(*holder, name) for name in names.split()]
 
@@ -78,7 +80,7 @@ def _dealt(reads: list[Key], partitions: Iterable[str]) -> Part:
 
 
 def _rows(profile: Profile, name: str) -> list[tuple[Key, Any]]:
-    """The setups under one name of `oneshot`, with their keys. `main` stands in for none."""
+    """The setups under one name of `oneshot`, with their keys. If it has none, `main` is used."""
     found = getattr(profile.oneshot, name)
     if not found:
         return _rows(profile, "main")
@@ -99,21 +101,24 @@ def _markets(profile: Profile, name: str, shared: str = "draws", **ignores: str)
             reads += _keys("oneshot.training", "checkpoints")
         if name == "filtering":
             reads += _keys("oneshot.training", "validation_images")
-        m, K = profile.oneshot.sizes(setup) if name in SETUPS else (None, None)
+        m = K = None
         if name in SETUPS:
+            m, K = profile.oneshot.sizes(setup)
             follows_main = setup.m is None
         else:  # its clients share as much data as `main`'s have
             follows_main = profile.oneshot.training.samples is not None
         if follows_main:
             reads += _keys("oneshot.main", "m")
-        parts.append(replace(_dealt(reads, setup.partitions).also(**ignores), m=m, K=K))
+        part = _dealt(reads, setup.partitions).also(**ignores)
+        parts.append(replace(part, m=m, K=K))
     return parts
 
 
 def _most_mixed(profile: Profile) -> list[Part]:
     """Figure 2 shows the row of Table 6 that has the most architectures."""
     counts = [len(setup.model) for _, setup in _rows(profile, "ensembles")]
-    return [_markets(profile, "ensembles", shared="")[counts.index(max(counts))]]
+    parts = _markets(profile, "ensembles", shared="")
+    return [parts[counts.index(max(counts))]]
 
 
 def _partitions(profile: Profile) -> list[Part]:
@@ -129,8 +134,10 @@ def _coverage(profile: Profile) -> list[Part]:
 
 
 def _field(profile: Profile) -> list[Part]:
-    theirs = dict.fromkeys(("m", "K", "model", "alpha", "partitions"), "it is set up as published")
-    return [Part(_keys("coverage", "field"), theirs)] if profile.coverage.field else []
+    if not profile.coverage.field:
+        return []
+    ignores = dict.fromkeys(("m", "K", "model", "alpha", "partitions"), "it is set up as published")
+    return [Part(_keys("coverage", "field"), ignores)]
 
 
 def _dense(profile: Profile) -> list[Part]:
@@ -142,9 +149,11 @@ def _dense(profile: Profile) -> list[Part]:
 def _privacy(profile: Profile) -> list[Part]:
     section = profile.privacy
     reads: list[Key] = [("privacy",), *_keys("oneshot.training", _TRAINING)]
-    if section.epochs:  # its own take their place
+    if section.epochs:  # the section's own epochs take the place of the markets'
         reads = _without(reads, "epochs")
-    reads += _keys("oneshot.main", "dataset model" if section.m else "dataset model m")
+    reads += _keys("oneshot.main", "dataset model")
+    if not section.m:
+        reads += _keys("oneshot.main", "m")
     return [_dealt(reads, [section.partition])]
 
 
@@ -163,7 +172,7 @@ def _federation(profile: Profile, scale: str, methods: list[Any]) -> Part:
     reads += _keys("personal", "dataset model batch_size origin")
     if not all(section.has_own_rate(setup, method) for method in methods):
         reads += [("personal", "rates", dataset) for dataset in datasets]
-        if not section.rates.keys() >= set(datasets):
+        if any(dataset not in section.rates for dataset in datasets):
             reads += _keys("personal", "lr")
     if setup.samples is None:
         reads += [("personal", "client_images", dataset) for dataset in datasets]
@@ -173,26 +182,30 @@ def _federation(profile: Profile, scale: str, methods: list[Any]) -> Part:
 
 
 def _compared(profile: Profile, scale: str) -> list[Part]:
+    """The comparison of methods at one scale, `few` or `many`."""
     section = profile.personal
-    if not (setup := getattr(section, scale)):
+    setup = getattr(section, scale)
+    if not setup:
         return []
     reads = _federation(profile, scale, section.methods_at(setup)).reads
     reads += _keys(("personal", scale), "evaluations alpha methods partitions")
-    reads += [("personal", name) for name in ("methods", "partitions") if not getattr(setup, name)]
+    for name in ("methods", "partitions"):
+        if not getattr(setup, name):  # the scale takes the section's
+            reads.append(("personal", name))
     if setup.participation < 1:
         reads += _keys("personal", "readings")
     return [_dealt(reads, section.partitions_at(setup))]
 
 
 def _swept(profile: Profile, scale: str, method: str, setting: str, own: str) -> list[Part]:
-    """One method on split 1, at each value of a setting. It reads `own` from its scale too."""
+    """One method on split 1, at each value of a setting. It also reads its scale's `own`."""
     section = profile.personal
     if not (getattr(section, scale) and getattr(section, setting)):
         return []
     if "split1" not in section.partitions:
         return []
     reads = _keys("personal", f"{setting} partitions") + _keys(("personal", scale), own)
-    if section.methods == (method,):  # asking for just what runs here is no mistake
+    if section.methods == (method,):  # naming only the method that runs here must not be refused
         reads += _keys("personal", "methods")
     return [_federation(profile, scale, [method]).also(reads, **{setting: "it tries several"})]
 

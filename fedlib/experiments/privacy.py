@@ -19,7 +19,7 @@ from fedlib.oneshot.market import Market
 from fedlib.oneshot.privacy import membership_auc, noisy_outputs, noisy_weights
 from fedlib.oneshot.watermark import draw_key, fine_tune, verify
 from fedlib.runs import store
-from fedlib.runs.job import Cost, Job, Memory, Workspace
+from fedlib.runs.job import INFERENCE, Cost, Job, Memory, Workspace
 from fedlib.runs.profile import Section
 from fedlib.seeds import stream, torch_stream
 from fedlib.validation import Positive
@@ -86,31 +86,36 @@ class AuditJob(Job[Audit]):
 
     def cost(self) -> Cost:
         job, dealt = self.market, _dealt(self.market)
+        # Clients train on 0.7 of the images and test on 0.2. Each model predicts both parts of its
+        # own, and the market's test images.
         inferences = 0.9 * dealt + job.m * min(job.test_images or dealt, 0.2 * dealt)
         memory = Memory(1, job.batch_size, images=0.2 * dealt)
-        return Cost(job.model[-1], job.dataset, int(0.3 * inferences), int(inferences), memory)
+        samples = int(INFERENCE * inferences)
+        return Cost(job.model[-1], job.dataset, samples, bytes=int(inferences), memory=memory)
 
     def run(self, work: Workspace) -> None:
         market, splits = work.result(self.market), self.market.splits()
         data, uploads = self.market.data(), _Checkpoints(self.market, market, work)
         if self.weight_noise:
-            norms = [float(row[:, : net.P].norm()) for net, row in map(uploads, range(len(market)))]
+            norms = []
+            for i in range(len(market)):
+                net, row = uploads(i)
+                norms.append(float(row[:, : net.P].norm()))
+            bound = float(np.median(norms))
         test = data.images(market.test.indices).to(work.device)
         weights, biases, aucs, labels = [], [], [], []
         for i, client in enumerate(market.clients):
             net, row = uploads(i)
             generator = torch_stream(stream(self.market.seed, "noise", client), work.device)
             if self.weight_noise:
-                bound = float(np.median(norms))
                 row[:, : net.P] = noisy_weights(
                     row[:, : net.P], bound, self.weight_noise, generator
                 )
             members, outsiders = splits[client].train, splits[client].test
             own = np.concatenate([members, outsiders])
-            on_own, on_test = (
-                noisy_outputs(predict(net, row, x)[0], self.output_noise, generator)
-                for x in (data.images(own).to(work.device), test)
-            )
+            own_images = data.images(own).to(work.device)
+            on_own = noisy_outputs(predict(net, row, own_images)[0], self.output_noise, generator)
+            on_test = noisy_outputs(predict(net, row, test)[0], self.output_noise, generator)
             # In single precision confident answers all tie at a loss of zero.
             loss = F.cross_entropy(on_own.cpu().double(), data.labels(own), reduction="none")
             aucs.append(membership_auc(loss[: len(members)], loss[len(members) :]))
@@ -144,9 +149,11 @@ class WatermarkJob(Job[list[dict[str, Any]]]):
 
     def cost(self) -> Cost:
         job = self.market
+        # An owner's training part, 0.7 of its images, is passed over with a quarter more for the
+        # key. The thief then passes over about as many.
         samples = 2.25 * self.passes * min(self.owners, job.m) * 0.7 * _dealt(job) / job.m
         memory = Memory(1, job.batch_size, images=2 * _dealt(job) / job.m)
-        return Cost(job.model[-1], job.dataset, int(samples), 2**12, memory)
+        return Cost(job.model[-1], job.dataset, int(samples), bytes=2**12, memory=memory)
 
     def run(self, work: Workspace) -> None:
         market, splits = work.result(self.market), self.market.splits()
@@ -209,5 +216,6 @@ class _Checkpoints:
 
 
 def _dealt(job: MarketJob) -> int:
+    """How many images the market's clients hold together."""
     everything = len(outline(job.dataset))
     return min(everything, job.m * (job.samples or everything))

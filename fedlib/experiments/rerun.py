@@ -26,9 +26,10 @@ def compare_folders(first: Path, second: Path, first_name: str = "") -> Comparis
 def committed_copy(name: str) -> Iterator[Path | None]:
     """The tables of `results/<name>` as git has them or, outside a repository, as they are now."""
     root = checkout(Path(__file__).resolve().parents[2])
-    if not root or not is_committed(folder := root / "results" / name):
+    if not root or not is_committed(root / "results" / name):
         yield None
         return
+    folder = root / "results" / name
     with TemporaryDirectory() as scratch:
         if (root / ".git").exists() and shutil.which("git"):
             command = ["git", "archive", "--format=zip", "-0", "HEAD", "manifest.json", "tables"]

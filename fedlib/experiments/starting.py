@@ -40,11 +40,16 @@ def start(
         parameters: Or give them here. None means the profile's value.
     """
     named_parts = isinstance(sections, Mapping)
-    sections = dict(sections) if isinstance(sections, Mapping) else {s: s for s in sections}
+    if isinstance(sections, Mapping):
+        sections = dict(sections)
+    else:
+        sections = {section: section for section in sections}
     dry_run = listing.current.get()
     history = (variables or {}).get("In") or kernel.history()
     if dry_run:
         history = dry_run.code
+
+    # Collect the parameters: those that the notebook declares, and those that papermill injects.
     declared, injected = cells.parameter_names(history)
     if variables is not None:
         if not declared:  # nbval keeps no history of cells, so there the notebook's file is read
@@ -56,6 +61,7 @@ def start(
         if name not in parameters and not kernel.is_interactive():
             raise NoEffect.unknown(name, parameters)
 
+    # Apply them to the profile.
     given = {name: parse_value(name, value) for name, value in parameters.items()}
     if variables and "methods" in given:
         given["methods"] = _from_cell(given["methods"], variables)
@@ -64,8 +70,10 @@ def start(
     values = {name: value for name, value in given.items() if value is not None}
     if "personal" in subjects:
         values = dotted(values)
-    if "personal" in subjects and "settings" in values:  # `dotted` could not take it apart
-        raise InputError(f"settings is {given['settings']!r}. Write {{method: {{name: value}}}}.")
+        if "settings" in values:  # `dotted` could not take it apart
+            raise InputError(
+                f"settings is {given['settings']!r}. Write {{method: {{name: value}}}}."
+            )
     profile = load_profile(chosen, values.get("dataset"))
     changes = Changes.of(profile, sections, values)
     if named_parts and "parts" in declared and "parts" in values:
@@ -73,9 +81,11 @@ def start(
     unread = _refuse_idle(notebook, values, changes, declared, history)
 
     folder = (Path(out).expanduser() if out else default_out(profile.name, given)).resolve()
-    # An executed copy names its folder in `out`, and may be opened and run by hand.
-    committed = folder if is_committed(folder) and (not out or kernel.is_interactive()) else None
-    if committed:
+    # Committed results are replaced only if `out` names them, and no person is running the cells.
+    # An executed copy of a notebook has that `out` too, and may be opened and run by hand.
+    committed = None
+    if is_committed(folder) and (not out or kernel.is_interactive()):
+        committed = folder
         folder = folder.with_name(f"{folder.name}-draft")
     said = _account(notebook, chosen, changes, values)
     if dry_run:
@@ -104,7 +114,11 @@ def _refuse_idle(
     A kernel cannot see the cells still to come, and the saved file may lack them. So an unknown
     name that resembles no other is only returned, with its error, for `finish` to look at again.
     """
-    idle = [n for n, v in values.items() if n not in cells.COMMON and not changes.reaches(n, v)]
+    idle = [
+        name
+        for name, value in values.items()
+        if name not in cells.COMMON and not changes.reaches(name, value)
+    ]
     if not idle:
         return {}
     read = cells.names_read(history)
@@ -112,11 +126,12 @@ def _refuse_idle(
     if not sees_every_cell:
         with suppress(InputError):  # no file may have that name
             saved = _saved(notebook)
-            read |= cells.names_read(saved.code)
+            read.update(cells.names_read(saved.code))
             sees_every_cell = set(declared) <= set(saved.parameters)
-    settings, unread = changes.settings(), {}
+    settings = changes.settings()
+    unread = {}
     for name in idle:
-        if name in declared and read & {name, cells.EVERY_NAME}:
+        if name in declared and (name in read or cells.EVERY_NAME in read):
             continue
         if name in settings or "." in name:
             missed = changes.missed(name, values[name]) or "this notebook's runs"
@@ -125,7 +140,8 @@ def _refuse_idle(
         known = [other for other in dict.fromkeys([*declared, *settings]) if other != name]
         unread[name] = NoEffect.unknown(name, known)
         passed_in = name not in declared and not kernel.is_interactive()
-        if sees_every_cell or passed_in or get_close_matches(name, known, cutoff=0.8):
+        looks_misspelt = bool(get_close_matches(name, known, cutoff=0.8))
+        if sees_every_cell or passed_in or looks_misspelt:
             raise unread[name]
     return unread
 
@@ -143,8 +159,10 @@ def _account(notebook: str, chosen: str | None, changes: Changes, values: Mappin
     lines = []
     if built_in and keys:
         from_file = Changes(load_profile(built_in), load_profile(chosen), changes.sections)
-        lines += [line for key in keys for line in from_file.of_key(key)]
-    lines += [line for name, value in values.items() for line in changes.of_parameter(name, value)]
+        for key in keys:
+            lines += from_file.of_key(key)
+    for name, value in values.items():
+        lines += changes.of_parameter(name, value)
     if not lines:
         return ""
     heading = f"{notebook} changes the {built_in or changes.after.name} profile:"
@@ -152,7 +170,7 @@ def _account(notebook: str, chosen: str | None, changes: Changes, values: Mappin
 
 
 def _from_cell(name: Any, variables: Mapping[str, Any]) -> Any:
-    """The class of that name if a cell has defined one, and else the name. Also of a list."""
+    """The class of that name if a cell has defined one, and else the name. A list gives a list."""
     if isinstance(name, list):
         return [_from_cell(each, variables) for each in name]
     found = variables.get(str(name).removeprefix("__main__:"))

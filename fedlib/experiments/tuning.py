@@ -16,8 +16,16 @@ if TYPE_CHECKING:
 
 SCALES = ("few", "many", "heatmap")
 _CHANGEABLE = (
-    *("partitions", "alpha", "clients", "participation", "samples", "train"),
-    *("model", "rounds", "epochs", "batch_size"),
+    "partitions",
+    "alpha",
+    "clients",
+    "participation",
+    "samples",
+    "train",
+    "model",
+    "rounds",
+    "epochs",
+    "batch_size",
 )
 
 
@@ -60,13 +68,38 @@ def tune_scale(
 
 
 def _changed(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
-    """The settings that differ, at any depth. An empty list follows the section, so it stays."""
-    changed = {
-        name: _changed(before[name], value) if isinstance(value, dict) else value
-        for name, value in after.items()
-        if value != before[name] and before[name] != []
-    }
-    return {name: value for name, value in changed.items() if value != {}}
+    """The settings that differ, at any depth."""
+    changed = {}
+    for name, value in after.items():
+        # An empty list means "as in the section", so the section's new value reaches it anyway.
+        if value == before[name] or before[name] == []:
+            continue
+        difference = _changed(before[name], value) if isinstance(value, dict) else value
+        if difference != {}:
+            changed[name] = difference
+    return changed
+
+
+def _trial_rows(
+    trials: Sequence[TuningTrial], names: Sequence[str], dataset: str, scale: str
+) -> list[dict[str, Any]]:
+    """The rows of the CSV file of trials, method by method."""
+    from fedlib.experiments.search import best
+
+    rows = []
+    for trial in sorted(trials, key=lambda trial: names.index(trial.method)):
+        rows.append(
+            {
+                "dataset": dataset,
+                "scale": scale,
+                "method": trial.method,
+                "settings": " ".join(f"{key}={value:g}" for key, value in trial.settings.items()),
+                "validation_pct": round(100 * trial.accuracy, 2),
+                "diverged": trial.diverged,
+                "chosen": trial is best(trials, trial.method),
+            }
+        )
+    return rows
 
 
 @click.command()
@@ -123,14 +156,16 @@ def tune(
     from fedlib.runs.profile import NAMES
 
     changes = {name: parse_value(name, value) for name, value in pairs}
-    for name in changes.keys() - _CHANGEABLE:
-        raise unknown("parameter", name, _CHANGEABLE)
+    for name in changes:
+        if name not in _CHANGEABLE:
+            raise unknown("parameter", name, _CHANGEABLE)
     plain = override(load_profile(profile), ["personal"], {"dataset": dataset})
     resolved = override(plain, ["personal"], changes)
     section = resolved.personal
     for name in methods:
-        make_method(name)
-    if missing := [name for name in scales if getattr(section, name) is None]:
+        make_method(name)  # to refuse an unknown one before anything trains
+    missing = [name for name in scales if getattr(section, name) is None]
+    if missing:
         raise InputError(f"The profile has no {missing[0]!r} scale. Add it, or leave --scale out.")
     source, *others = section.dataset or [resolved.dataset]
     if others:
@@ -146,23 +181,18 @@ def tune(
             stacklevel=1,
         )
 
-    chosen = _changed(*(each.personal.model_dump(mode="json") for each in (plain, resolved)))
-    if set(methods) - {*section.methods, *section.readings, "pfedla-topm"}:
+    before, after = plain.personal.model_dump(mode="json"), section.model_dump(mode="json")
+    chosen = _changed(before, after)
+    already_run = {*section.methods, *section.readings, "pfedla-topm"}
+    if any(name not in already_run for name in methods):
         chosen["methods"] = list(dict.fromkeys([*section.methods, *methods]))
     rows = []
     for scale in scales:
         names = list(dict.fromkeys(methods or _usual_methods(resolved, scale)))
         trials = tune_scale(resolved, scale, names, lambda jobs: compute(jobs, "tuning")[0], budget)
-        chosen.setdefault(scale, {})["tuned"] = {
-            name: best(trials, name).settings for name in names
-        }
-        rows += [
-            {"dataset": data, "scale": scale, "method": t.method}
-            | {"settings": " ".join(f"{key}={value:g}" for key, value in t.settings.items())}
-            | {"validation_pct": round(100 * t.accuracy, 2), "diverged": t.diverged}
-            | {"chosen": t is best(trials, t.method)}
-            for t in sorted(trials, key=lambda t: names.index(t.method))
-        ]
+        tuned = {name: best(trials, name).settings for name in names}
+        chosen.setdefault(scale, {})["tuned"] = tuned
+        rows += _trial_rows(trials, names, data, scale)
     # A relative `extends` would be read from wherever the output is saved.
     parent = resolved.name if resolved.name in NAMES else str(Path(profile).resolve())
     result = {"extends": parent, "personal": {"origin": origin, **chosen}}

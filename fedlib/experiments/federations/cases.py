@@ -15,10 +15,13 @@ def federation_case(
     fields = setup.model_dump(
         exclude={"evaluations", "tuned", "methods", "partitions", "seed_count"}
     )
-    if setup.samples is None and (images := section.client_images.get(dataset)):
+    images = section.client_images.get(dataset)
+    if setup.samples is None and images:
+        # A client keeps 70% of `images` to train on and 30% to test on. It is dealt twice as many,
+        # so that both parts are full although a validation part is held out too.
         train = round(0.7 * images)
-        fields |= {"samples": 2 * images, "train": setup.train or train, "test": images - train}
-    fields |= {"model": section.model, "batch_size": section.batch_size}
+        fields.update(samples=2 * images, train=setup.train or train, test=images - train)
+    fields.update(model=section.model, batch_size=section.batch_size)
     return FederationCase(dataset=dataset, partition=partition, seed=seed, **fields)
 
 
@@ -27,5 +30,9 @@ def tuned_method(
 ) -> Method:
     """The named method with the profile's settings for this setup, and then any changes."""
     section = profile.personal
-    settings = {"lr": section.rates.get(dataset, section.lr)} | section.fixed.get(name, {})
-    return make_method(name, **settings | setup.tuned.get(name, {}) | changes)
+    # Each line overrides those before it.
+    settings: dict[str, Any] = {"lr": section.rates.get(dataset, section.lr)}
+    settings.update(section.fixed.get(name, {}))
+    settings.update(setup.tuned.get(name, {}))
+    settings.update(changes)
+    return make_method(name, **settings)

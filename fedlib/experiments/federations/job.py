@@ -16,7 +16,7 @@ from fedlib.experiments.federations.rounds import resumable_rounds
 from fedlib.models import build
 from fedlib.personal import Federation, Method, Progress, Round, State, score, summarise
 from fedlib.runs import store
-from fedlib.runs.job import Cost, Job, Memory, Workspace
+from fedlib.runs.job import INFERENCE, Cost, Job, Memory, Workspace
 from fedlib.seeds import stream
 
 
@@ -49,8 +49,9 @@ class FederationCase:
     def deal(self, dataset: Dataset) -> list[Split]:
         """Disjoint clients, from this dataset."""
         rng = stream(self.seed, "partition")
-        options: dict[str, Any] = {"samples": self.samples, "alpha": self.alpha}
-        splits = partition(dataset, self.partition, self.clients, rng, **options)
+        splits = partition(
+            dataset, self.partition, self.clients, rng, samples=self.samples, alpha=self.alpha
+        )
         splits = [replace(s, train=rng.permutation(s.train)[: self.train]) for s in splits]
         if self.test:
             splits = [replace(s, test=rng.permutation(s.test)[: self.test]) for s in splits]
@@ -67,6 +68,11 @@ class FederationCase:
         dataset = as_dealt(load_dataset(self.dataset), self.partition, splits)
         parts = [(s.train, s.val, s.test) for s in splits]
         used = np.unique(np.concatenate([indices for part in parts for indices in part]))
+        # The pool holds only those images, so the splits must point to their places in it.
+        in_pool = [
+            Split(used.searchsorted(train), used.searchsorted(val), used.searchsorted(test))
+            for train, val, test in parts
+        ]
         x, y = dataset.images(used).to(device), dataset.labels(used).to(device)
         module = build(self.model, dataset.shape, dataset.classes, stream(self.seed, "initial"))
         net = Network(module, x[:2])
@@ -74,7 +80,7 @@ class FederationCase:
             net,
             net.flatten(module),
             Pool(x, y),
-            [Split(*(np.searchsorted(used, indices) for indices in part)) for part in parts],
+            in_pool,
             self.epochs,
             self.batch_size,
             self.participation,
@@ -135,16 +141,20 @@ class PersonalJob(Job[History]):
         return where | {"method": f"{self.method.label} ({settings})"}
 
     def cost(self) -> Cost:
-        case, sizes = self.case, _sizes(self.case, outline(self.case.dataset))
-        visit, adapt = self.method.work(sizes["train"] / case.clients, case.epochs, case.batch_size)
-        present = max(1, round(case.participation * case.clients))
-        scoring = len(self._evaluated()) * (0.3 * sizes[self.part] + case.clients * adapt)
-        results = 8 * case.clients * (4 * case.clients + 5 * len(self._evaluated()))
+        case = self.case
+        sizes = _sizes(case, outline(case.dataset))
+        evaluations = len(self._evaluated())
+        participants = max(1, round(case.participation * case.clients))
+        mean_client = sizes["train"] / case.clients
+        per_round, to_adapt = self.method.work(mean_client, case.epochs, case.batch_size)
+        training = case.rounds * participants * per_round
+        scoring = evaluations * (INFERENCE * sizes[self.part] + case.clients * to_adapt)
+        # Roughly: a client's weights on every peer, and a few numbers for each evaluation.
+        result_bytes = 8 * case.clients * (4 * case.clients + 5 * evaluations)
         memory = Memory(
-            present, case.batch_size, models=3 * case.clients, images=sum(sizes.values())
+            participants, case.batch_size, models=3 * case.clients, images=sum(sizes.values())
         )
-        samples = case.rounds * present * visit + scoring
-        return Cost(case.model, case.dataset, samples, results, memory)
+        return Cost(case.model, case.dataset, training + scoring, result_bytes, memory)
 
     def run(self, work: Workspace) -> None:
         method, federation = self.method, self.case.federation(work.device)
@@ -187,6 +197,7 @@ class PersonalJob(Job[History]):
         return History(**store.load(folder / "history"))
 
     def _evaluated(self) -> list[int]:
+        """The rounds after which the clients are scored."""
         steps = range(1, self.evaluations + 1)
         return sorted({math.ceil(step * self.case.rounds / self.evaluations) for step in steps})
 
@@ -195,4 +206,8 @@ class PersonalJob(Job[History]):
 def _sizes(case: FederationCase, dataset: Dataset) -> dict[str, int]:
     """All clients' images in each part. Methods share a case, and dealing it out is slow."""
     splits = case.deal(dataset)
-    return {part: sum(len(getattr(s, part)) for s in splits) for part in ("train", "val", "test")}
+    return {
+        "train": sum(len(split.train) for split in splits),
+        "val": sum(len(split.val) for split in splits),
+        "test": sum(len(split.test) for split in splits),
+    }

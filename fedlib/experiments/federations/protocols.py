@@ -15,7 +15,7 @@ from fedlib.runs import store
 from fedlib.runs.job import Cost, Job, Workspace
 from fedlib.seeds import stream
 
-_UNSEEN = 200  # images a client
+_UNSEEN = 200  # the most images in each client's `val` part
 
 
 @dataclass(frozen=True)
@@ -23,21 +23,25 @@ class ProtocolCase(FederationCase):
     """A federation whose `val` parts hold images that no client trains or is tested on."""
 
     pool: int | None = None
-    """Images a class in one pool, from which each client draws on its own. None is disjoint."""
+    """Images of each class in one pool, from which every client draws, so that clients overlap.
+    With None, they share no image."""
 
     def splits(self) -> list[Split]:
-        y, rng = load_dataset(self.dataset).y, stream(self.seed, "protocol")
+        y = load_dataset(self.dataset).y
+        rng = stream(self.seed, "protocol")
         disjoint = super().splits()
         own = [np.concatenate([split.train, split.test]) for split in disjoint]
         if self.pool:
             pool = [images[: self.pool] for images in _by_class(rng.permutation(len(y)), y)]
             own = [_draw(y[images], pool, rng) for images in own]
-        rest = _by_class(np.setdiff1d(np.arange(len(y)), np.concatenate(own)), y)
+        unused = _by_class(np.setdiff1d(np.arange(len(y)), np.concatenate(own)), y)
+        n_unseen = min(_UNSEEN, *map(len, unused))
         splits = []
         for images, split in zip(own, disjoint, strict=True):
             train, test = np.split(images, [len(split.train)])
-            labels = np.resize(rng.permutation(y[images]), min(_UNSEEN, *map(len, rest)))
-            splits.append(Split(train, _draw(labels, rest, rng), test))
+            # The unseen images have the client's own mix of classes.
+            labels = np.resize(rng.permutation(y[images]), n_unseen)
+            splits.append(Split(train, _draw(labels, unused, rng), test))
         return splits
 
 
@@ -48,7 +52,8 @@ def _by_class(images: np.ndarray, y: np.ndarray) -> list[np.ndarray]:
 def _draw(labels: np.ndarray, by_class: list[np.ndarray], rng: np.random.Generator) -> np.ndarray:
     """Distinct images with these labels."""
     drawn = np.empty_like(labels)
-    for c, count in zip(*np.unique(labels, return_counts=True), strict=True):
+    classes, counts = np.unique(labels, return_counts=True)
+    for c, count in zip(classes, counts, strict=True):
         if count > len(by_class[c]):
             raise InputError(
                 f"A client needs {count} images of one class, and the pool has "
@@ -80,7 +85,9 @@ class ProtocolJob(Job[dict[str, float]]):
         return PersonalJob(self.case, self.method, evaluations=3).cost()
 
     def run(self, work: Workspace) -> None:
-        method, rounds, honest = self.method, self.case.rounds, self.case.federation(work.device)
+        method, rounds = self.method, self.case.rounds
+        honest = self.case.federation(work.device)
+        # The same clients, but a method that adapts before it is scored does so on the test images.
         on_test = replace(honest, splits=[replace(s, train=s.test) for s in honest.splits])
         found: dict[str, Any] = {}
 
@@ -95,14 +102,12 @@ class ProtocolJob(Job[dict[str, float]]):
 
         last = resumable_rounds(work, method, honest, rounds, found, after_round)
         trained_on = np.concatenate([split.train for split in honest.splits])
-        found |= {
-            "accuracy": accuracy(last, "test"),
-            "unseen": accuracy(last, "val"),
-            "adapted": accuracy(last, "test", on_test),
-            "adapted_unseen": accuracy(last, "val", on_test),
-            "leaked": 100 * np.mean([np.isin(s.test, trained_on).mean() for s in honest.splits]),
-            "diverged": len(last.diverged),
-        }
+        found["accuracy"] = accuracy(last, "test")
+        found["unseen"] = accuracy(last, "val")
+        found["adapted"] = accuracy(last, "test", on_test)
+        found["adapted_unseen"] = accuracy(last, "val", on_test)
+        found["leaked"] = 100 * np.mean([np.isin(s.test, trained_on).mean() for s in honest.splits])
+        found["diverged"] = len(last.diverged)
         work.save("scores", {name: float(value) for name, value in found.items()})
 
     def load(self, folder: Path) -> dict[str, float]:

@@ -21,13 +21,14 @@ def resumable_rounds(
     saved = work.resume() if work else None
     if saved and saved["at"]["round"] <= rounds:
         progress = Progress(**saved.pop("at"))
-        log |= saved
+        log.update(saved)
         print(f"{method.label} resumes after round {progress.round}.", file=sys.stderr)
     else:
         progress = Progress(0, method.init(federation))
     played = run_rounds(method, federation, rounds, progress)
     while progress.round < rounds and not done(progress):
-        after_round(progress := next(played))
+        progress = next(played)
+        after_round(progress)
         if work:
             work.checkpoint({"at": vars(progress), **log})
     return progress

@@ -1,7 +1,7 @@
 """Personalized runs as tidy tables. Each function takes a mapping from jobs to their histories."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,7 +11,7 @@ from scipy.stats import spearmanr
 
 from fedlib.data import default_k, load_dataset, partition_label
 from fedlib.errors import InputError
-from fedlib.experiments.federations.job import History, PersonalJob
+from fedlib.experiments.federations.job import FederationCase, History, PersonalJob
 from fedlib.models import label
 from fedlib.personal import summarise
 from fedlib.report import setting
@@ -24,7 +24,7 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True)
 class Summary:
-    """All that `curves`, `final` and `caption` say of a run, so they take it for its history."""
+    """What `curves`, `final` and `caption` need of a run. They take it in place of a `History`."""
 
     curve: dict[int, float]  # by round
     metrics: dict[str, float]
@@ -81,15 +81,7 @@ def named_runs(
     results: Mapping[PersonalJob, _Result], *settings: str
 ) -> list[tuple[dict[str, Any], PersonalJob, _Result]]:
     """Each run with its columns. Runs that would share them are named by what differs."""
-    alike = defaultdict(list)
-    for job in results:
-        where = describe(job, *settings) | {"seed": None, "participation": None}
-        alike[job.method.label, *where.values()].append(_settings(job) | {"seed": None})
-    differing: dict[Any, dict[str, None]] = defaultdict(dict)
-    for (method, *_), (first, *others) in alike.items():
-        differing[method] |= {
-            k: None for other in others for k in first if other.get(k) != first[k]
-        }
+    differing = _differing_settings(results, *settings)
     runs = []
     kinds: dict[str, type] = {}
     for job, history in results.items():
@@ -97,11 +89,34 @@ def named_runs(
         words = ", ".join(
             f"{name} = {values[name]}" for name in differing[method] if name in values
         )
-        columns = describe(job, *settings) | {"method": f"{method} ({words})" if words else method}
-        if kinds.setdefault(columns["method"], type(job.method)) is not type(job.method):
+        columns = describe(job, *settings)
+        if words:
+            columns["method"] = f"{method} ({words})"
+        first_kind = kinds.setdefault(columns["method"], type(job.method))
+        if first_kind is not type(job.method):
             raise InputError(f"Two methods are called {method}. Give one another `label`.")
         runs.append((columns, job, history))
     return runs
+
+
+def _differing_settings(jobs: Iterable[PersonalJob], *settings: str) -> dict[str, list[str]]:
+    """For each method's label, the settings that tell apart runs whose columns are the same."""
+    alike = defaultdict(list)
+    for job in jobs:
+        columns = describe(job, *settings)
+        del columns["seed"], columns["participation"]
+        values = _settings(job)
+        del values["seed"]
+        alike[job.method.label, tuple(columns.values())].append(values)
+
+    differing: dict[str, list[str]] = defaultdict(list)
+    for (method, _), runs in alike.items():
+        first = runs[0]
+        for other in runs[1:]:
+            for name in first:
+                if other.get(name) != first[name] and name not in differing[method]:
+                    differing[method].append(name)
+    return differing
 
 
 def curves(results: Summaries, *settings: str) -> pd.DataFrame:
@@ -142,18 +157,20 @@ def remarks(results: Summaries) -> list[str]:
 def caption(text: str, results: Summaries) -> str:
     """The text, then the setting that these runs really used and any remarks."""
     frame = pd.DataFrame(map(describe, results))
-    schedules = dict.fromkeys(
-        f"{case.rounds} round{'s' * (case.rounds > 1)} of "
-        f"{case.epochs} epoch{'s' * (case.epochs > 1)} with {case.participation:.0%} taking part"
-        for case in (job.case for job in results)
-    )
+    schedules = dict.fromkeys(_schedule(job.case) for job in results)  # each once, in order
     used = f"{setting(frame)}; {' or '.join(schedules)}."
-    fewer_seeds = [
-        f"With {clients} clients, only {setting(runs[['seed']])}."
-        for clients, runs in (frame.groupby("clients") if results else ())
-        if runs.seed.nunique() < frame.seed.nunique()
-    ]
+    fewer_seeds = []
+    if results:
+        for clients, runs in frame.groupby("clients"):
+            if runs.seed.nunique() < frame.seed.nunique():
+                fewer_seeds.append(f"With {clients} clients, only {setting(runs[['seed']])}.")
     return " ".join([text, used, *fewer_seeds, *remarks(results)])
+
+
+def _schedule(case: FederationCase) -> str:
+    rounds = f"{case.rounds} rounds" if case.rounds > 1 else f"{case.rounds} round"
+    epochs = f"{case.epochs} epochs" if case.epochs > 1 else f"{case.epochs} epoch"
+    return f"{rounds} of {epochs} with {case.participation:.0%} taking part"
 
 
 def weights(results: Results) -> pd.DataFrame:
@@ -162,20 +179,27 @@ def weights(results: Results) -> pd.DataFrame:
     for run, job, history in named_runs(results):
         assert history.weights is not None
         holds = (job.case.class_counts() > 0).astype(int)
-        client, layer, peer, values = _cells(history.weights, history.layers)
-        where = {"layer": layer, "client": client, "peer": peer}
-        shared = {"shared_classes": (holds @ holds.T)[client, peer]}
-        frames.append(pd.DataFrame(run | where | shared | values))
+        shared_classes = holds @ holds.T
+        client, layer, peer, values = _as_columns(history.weights, history.layers)
+        columns = {
+            **run,
+            "layer": layer,
+            "client": client,
+            "peer": peer,
+            "shared_classes": shared_classes[client, peer],
+            "metric": "weight",
+            "value": values,
+        }
+        frames.append(pd.DataFrame(columns))
     return pd.concat(frames, ignore_index=True)
 
 
-def _cells(
+def _as_columns(
     weights: np.ndarray, layers: list[str]
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-    """α by [anything, layer, peer] as columns: the three indices, and the metric with its value."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """An array [anything, layer, peer] as four columns: first index, layer name, peer and value."""
     first, layer, peer = np.indices(weights.shape).reshape(3, -1)
-    values = {"metric": "weight", "value": weights.ravel().astype(float).round(8)}
-    return first, np.array(layers)[layer], peer, values
+    return first, np.array(layers)[layer], peer, weights.ravel().astype(float).round(8)
 
 
 def self_weights(results: Results) -> pd.DataFrame:
@@ -185,11 +209,11 @@ def self_weights(results: Results) -> pd.DataFrame:
         assert history.self_weights is not None
         start = np.full((1, len(history.layers)), 1 / job.case.clients)
         means = np.concatenate([start, history.self_weights.mean(axis=1)])
-        rows += [
-            run | {"layer": layer, "round": number, "metric": "self_weight", "value": value}
-            for number, by_layer in zip([0, *history.rounds], means, strict=True)
-            for layer, value in zip(history.layers, by_layer, strict=True)
-        ]
+        for number, by_layer in zip([0, *history.rounds], means, strict=True):
+            for layer, value in zip(history.layers, by_layer, strict=True):
+                rows.append(
+                    run | {"layer": layer, "round": number, "metric": "self_weight", "value": value}
+                )
     return pd.DataFrame(rows)
 
 
@@ -198,9 +222,16 @@ def target_weights(results: Results) -> pd.DataFrame:
     frames = []
     for run, _, history in named_runs(results):
         assert history.first_weights is not None
-        evaluation, layer, peer, values = _cells(history.first_weights, history.layers)
-        where = {"round": history.rounds[evaluation], "layer": layer, "peer": peer}
-        frames.append(pd.DataFrame(run | where | values))
+        evaluation, layer, peer, values = _as_columns(history.first_weights, history.layers)
+        columns = {
+            **run,
+            "round": history.rounds[evaluation],
+            "layer": layer,
+            "peer": peer,
+            "metric": "weight",
+            "value": values,
+        }
+        frames.append(pd.DataFrame(columns))
     return pd.concat(frames, ignore_index=True)
 
 
@@ -211,7 +242,8 @@ def agreement(frame: pd.DataFrame) -> pd.DataFrame:
     `rank_correlation` is Spearman's, between weight and shared classes over all pairs of different
     clients. It is missing if either is constant.
     """
-    keys = [*frame.columns[: list(frame.columns).index("layer") + 1]]
+    columns = list(frame.columns)
+    keys = columns[: columns.index("layer") + 1]  # those that name the run, and then the layer
     rows = []
     for values, layer in frame.groupby(keys, sort=False):
         is_own = layer["client"] == layer["peer"]

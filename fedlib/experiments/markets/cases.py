@@ -48,7 +48,7 @@ class MarketCase:
     def teams(
         self, pick: Callable[[np.random.Generator], np.ndarray], purpose: str = "DeDES"
     ) -> list[np.ndarray]:
-        """A team for each draw, the first from `rng(purpose)`; or one, if they are all alike."""
+        """The team that `pick` gives in each of `draws` tries, or just one if all are the same."""
         rng = self.rng(purpose)
         first, *others = (pick(rng) for _ in range(self.draws))
         all_alike = all(np.array_equal(first, other) for other in others)
@@ -77,7 +77,7 @@ class MarketCase:
 
     def rows(self, metrics: Mapping[str, float], **columns: Any) -> list[dict[str, Any]]:
         """A row of a tidy table for each metric."""
-        where = self.columns() | columns | {"seed": self.seed}
+        where = {**self.columns(), **columns, "seed": self.seed}
         return [where | {"metric": metric, "value": value} for metric, value in metrics.items()]
 
 
@@ -99,17 +99,19 @@ def market_job(profile: MarketProfile, case: MarketCase, **changes: Any) -> Mark
     section = profile.oneshot
 
     def serves(setup: MarketSetup | None) -> bool:
+        """Whether this market is one of that setup's, whatever the size of the team."""
         other = market_case(profile, setup, case.partition, case.seed)
         return replace(other, K=case.K, draws=case.draws) == case
 
-    fields: dict[str, Any] = section.training.model_dump() | {"alpha": case.alpha}
+    fields: dict[str, Any] = section.training.model_dump()
+    fields["alpha"] = case.alpha
     if serves(section.main):
         fields["probabilities"] = True
     if not serves(section.filtering):
         fields["validation_images"] = 0
     if serves(section.layers):
         fields["layers"] = tuple(name for name in layer_names(case.model) if name != "last_layer")
-    fields |= changes
+    fields.update(changes)
     return MarketJob(case.dataset, case.seed, case.partition, case.m, case.model, **fields)
 
 
@@ -117,19 +119,30 @@ def oracle_job(profile: MarketProfile, case: MarketCase) -> MarketJob:
     """One model of the case's first architecture, trained on all of the clients' data."""
     if profile.oneshot.shared_oracle and case.partition in PARTITIONS:
         case = replace(case, partition="homo", alpha=ALPHA)
-    bare = {"validation_images": 0, "layers": (), "probabilities": False, "checkpoints": False}
-    return market_job(profile, replace(case, model=case.model[:1]), oracle=True, **bare)
+    return market_job(
+        profile,
+        replace(case, model=case.model[:1]),
+        oracle=True,
+        validation_images=0,
+        layers=(),
+        probabilities=False,
+        checkpoints=False,
+    )
 
 
 def field_job(profile: MarketProfile, alpha: float, seed: int, **changes: Any) -> MarketJob:
     """A market as other one-shot papers make it, from the dataset's own training and test parts."""
     field = profile.coverage.field or FieldSetup()
-    fields: dict[str, Any] = field.training.model_dump() | {"alpha": alpha, "model": "lenet-plain"}
-    fields |= {"official_test": True, "probabilities": True, "checkpoints": False} | changes
+    fields: dict[str, Any] = field.training.model_dump()
+    fields.update(
+        alpha=alpha, model="lenet-plain", official_test=True, probabilities=True, checkpoints=False
+    )
+    fields.update(changes)
     return MarketJob(profile.dataset, seed, "noniid-lds", field.m, **fields)
 
 
 def layer_names(model: tuple[str, ...]) -> list[str]:
     """Figure 4's layers that all of these architectures have."""
     first, *others = map(named_layers, model)
-    return [name for name in first if all(name in other for other in others)] + ["rnd_layer"]
+    shared = [name for name in first if all(name in other for other in others)]
+    return [*shared, "rnd_layer"]

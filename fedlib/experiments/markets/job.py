@@ -21,7 +21,7 @@ from fedlib.models import build, named_layers
 from fedlib.oneshot.training import among, layer_columns, random_columns, train_clients
 from fedlib.plugins import load_plugin, short_name
 from fedlib.runs import store
-from fedlib.runs.job import Cost, Job, Memory, Workspace
+from fedlib.runs.job import INFERENCE, Cost, Job, Memory, Workspace
 from fedlib.seeds import stream, torch_stream
 
 if TYPE_CHECKING:
@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 _LOGITS_AT_ONCE = 2**24
-_NOISE = 256  # inputs
+_NOISE = 256  # how many random inputs each model answers
+_LEAST_LOG_PROBABILITY = -6e4  # float16 cannot hold numbers below about -65,000
 
 
 @dataclass(frozen=True)
@@ -72,35 +73,54 @@ class MarketJob(Job["Market"]):
         data = load_dataset(self.dataset)
         if not self.official_test or len(data) - data.n_train < self.m:
             return partition(data, self.partition, self.m, rng, alpha=self.alpha, **options)
-        head = slice(data.n_train)
-        training = replace(data, pixels=data.pixels[head], y=data.y[head], client=None)
+        official = slice(data.n_train)
+        training = replace(data, pixels=data.pixels[official], y=data.y[official], client=None)
         dealt = partition(training, self.partition, self.m, rng, alpha=self.alpha, **options)
         tests = np.array_split(np.arange(data.n_train, len(data)), self.m)
-        return [Split(np.r_[s.train, s.test], s.val, t) for s, t in zip(dealt, tests, strict=True)]
+        # Each client is tested on a share of the official test part, so it can train on what
+        # would have been its test samples.
+        return [
+            Split(np.concatenate([split.train, split.test]), split.val, test)
+            for split, test in zip(dealt, tests, strict=True)
+        ]
 
     def data(self) -> Dataset:
         """The dataset as the clients see it."""
         return _as_dealt(self, load_dataset(self.dataset))
 
     def describe(self) -> dict[str, Any]:
-        method = "Oracle" if self.oracle else "market" + ", shared start" * self.shared_start
+        if self.oracle:
+            method = "Oracle"
+        elif self.shared_start:
+            method = "market, shared start"
+        else:
+            method = "market"
         return {"partition": self.partition, "method": method, "clients": self.m, "seed": self.seed}
 
     def cost(self) -> Cost:
         data = outline(self.dataset)
         total = min(len(data.y), self.m * (self.samples or len(data.y)))
-        caps = [(self.test_images, 0.2 * total), (self.validation_images, 0.1 * total)]
-        shown = sum(held if cap is None else min(cap, held) for cap, held in caps)
+        # Clients train on 0.7 of the total, validate on 0.1 and test on 0.2.
+        shown = _capped(0.2 * total, self.test_images) + _capped(
+            0.1 * total, self.validation_images
+        )
         models = 1 if self.oracle else self.m
+        # A model predicts its own validation part each epoch, its own test part, and all shown.
         inferences = total * (0.1 * self.epochs + 0.2) + models * shown
-        share = self.checkpoints + 0.1 * len(self.layers) + 0.01  # of a model; 0.01 is its head
-        weights = np.mean([_model_bytes(name, data.shape, data.classes) for name in self.model])
-        kept = shown * (1 + 2 * data.classes * self.probabilities) + share * weights
+
+        # What is kept of a model: a tenth or so for each named layer, and a hundredth for its head.
+        whole_copies = 1 if self.checkpoints else 0
+        share_kept = whole_copies + 0.1 * len(self.layers) + 0.01
+        model_bytes = np.mean([_model_bytes(name, data.shape, data.classes) for name in self.model])
+        bytes_per_answer = 1
+        if self.probabilities:
+            bytes_per_answer += 2 * data.classes  # as float16
+        kept = shown * bytes_per_answer + share_kept * model_bytes
         return Cost(
             model=self.model[0],
             mixed_with=self.model[1:],
             dataset=self.dataset,
-            samples=int(0.7 * total * self.epochs + 0.3 * inferences),
+            samples=int(0.7 * total * self.epochs + INFERENCE * inferences),
             bytes=int(models * kept),
             memory=Memory(models, self.batch_size, images=total + shown),
         )
@@ -108,13 +128,16 @@ class MarketJob(Job["Market"]):
     def run(self, work: Workspace) -> None:
         data, splits = self.data(), self.splits()
         if self.oracle:
-            parts = zip(*((s.train, s.val, s.test) for s in splits), strict=True)
-            splits = [Split(*map(np.concatenate, parts))]
+            train = np.concatenate([split.train for split in splits])
+            val = np.concatenate([split.val for split in splits])
+            test = np.concatenate([split.test for split in splits])
+            splits = [Split(train, val, test)]
+        # The images that every model predicts.
         shown = {
             "test": self._sample([s.test for s in splits], self.test_images, "test"),
             "validation": self._sample([s.val for s in splits], self.validation_images, "val"),
         }
-        images = {part: data.images(of["indices"]).to(work.device) for part, of in shown.items()}
+        images = {part: data.images(shown[part]["indices"]).to(work.device) for part in shown}
         example = data.images(np.arange(2)).to(work.device)
         nets = {name: Network(self._initial(name, 0), example) for name in self.model}
         shares = np.array([len(s.train) for s in splits]) / sum(len(s.train) for s in splits)
@@ -122,22 +145,22 @@ class MarketJob(Job["Market"]):
         state = work.resume() or {"trained": [], "cohorts": 0, "rows": [], "averages": {}}
 
         for name, clients in self._cohorts(nets, splits, set(state["trained"])):
-            net, done = nets[name], shares[state["trained"]].sum()
+            net = nets[name]
+            done = shares[state["trained"]].sum()
             part_of_work = work.between(done, done + shares[clients].sum())
             members = [splits[c] for c in clients]
             models, record = self._train(name, net, clients, members, part_of_work, state)
             for part, x in images.items():
-                record |= self._predict(net, models, x, part)
+                record.update(self._predict(net, models, x, part))
             if self.probabilities:
                 answers = predict(net, models, self._noise().to(work.device))[..., : data.classes]
                 record["noise_shares"] = answers.softmax(2).mean(1).cpu().numpy()
-            for row in np.flatnonzero(~record["diverged"]) if self.checkpoints else ():
-                file = f"client-{clients[row]}.safetensors"
-                _save_checkpoint(net, models[row], work.folder / "market" / file)
-                line = f"{file},{record['scores'][row]},{record['sizes'][row]},{short_name(name)}"
-                state["rows"].append([int(clients[row]), line])
+            if self.checkpoints:
+                state["rows"] += _save_checkpoints(net, models, record, work.folder / "market")
             if len(set(self.model)) == 1 and not self.oracle:
-                _fold(state["averages"], net, models, record["sizes"], record["diverged"])
+                _add_to_averages(
+                    state["averages"], net, models, record["sizes"], record["diverged"]
+                )
             work.save(f"cohort-{state['cohorts']}", record)
             state["trained"] += clients.tolist()
             state["cohorts"] += 1
@@ -149,13 +172,11 @@ class MarketJob(Job["Market"]):
             found = self._predict(nets[self.model[0]], mean, images["test"], "test")
             averages[method] = found["test_labels"][0]
         if self.checkpoints:
-            lines = [
-                "file,score,size,architecture",
-                *(line for _, line in sorted(state["rows"])),
-            ]
+            lines = ["file,score,size,architecture"]
+            lines += [line for _, line in sorted(state["rows"])]
             write_text(work.folder / "market" / "market.csv", "\n".join(lines) + "\n")
         summary = {"format": FORMAT, "cohorts": state["cohorts"], "layers": list(self.layers)}
-        work.save("summary", summary | shown | {"averages": averages})
+        work.save("summary", {**summary, **shown, "averages": averages})
 
     def load(self, folder: Path) -> "Market":
         from fedlib.oneshot.market import Market  # here, so that editing DeDES retrains no market
@@ -173,9 +194,8 @@ class MarketJob(Job["Market"]):
 
     def _initial(self, name: str, client: int) -> torch.nn.Module:
         data = load_dataset(self.dataset)
-        rng = stream(
-            self.seed, "initial", short_name(name), "shared" if self.shared_start else client
-        )
+        owner = "shared" if self.shared_start else client
+        rng = stream(self.seed, "initial", short_name(name), owner)
         return build(name, data.shape, data.classes, rng)
 
     def _sample(self, shards: list[np.ndarray], cap: int | None, part: str) -> dict[str, Any]:
@@ -220,11 +240,16 @@ class MarketJob(Job["Market"]):
         parts = [part for s in splits for part in (s.train, s.val, s.test)]
         indices = np.concatenate(parts)
         pool = Pool(data.images(indices).to(work.device), data.labels(indices).to(work.device))
+        # The shards are positions in the pool. They come in threes, as the parts do.
         shards = np.split(np.arange(len(indices)), np.cumsum([len(part) for part in parts])[:-1])
+        training, validation, test = shards[0::3], shards[1::3], shards[2::3]
         counts, classes = class_counts(data, splits), data.classes
         if net.classes < classes:
             raise InputError(f"{name} has {net.classes} outputs. Give it {classes} or more.")
-        stopped, saved = state.pop("unfinished", ([], None))
+        # A checkpoint from the middle of a cohort is of use only to the very same clients.
+        stopped_clients, saved = state.pop("unfinished", ([], None))
+        if stopped_clients != clients.tolist():
+            saved = None
 
         def progress(fraction: float, so_far: Callable[[], Any]) -> None:
             work.checkpoint(lambda: state | {"unfinished": (clients.tolist(), so_far())})
@@ -234,8 +259,8 @@ class MarketJob(Job["Market"]):
             work.share(net),
             torch.stack([net.flatten(self._initial(name, c)) for c in clients]).to(work.device),
             pool,
-            shards[0::3],
-            shards[1::3],
+            training,
+            validation,
             [stream(self.seed, "train", c) for c in clients],
             epochs=self.epochs,
             batch_size=self.batch_size,
@@ -245,49 +270,57 @@ class MarketJob(Job["Market"]):
             l1=self.l1,
             loss=load_plugin(self.loss) if isinstance(self.loss, str) else self.loss,
             counts=torch.from_numpy(counts).to(pool.x),
-            saved=saved if stopped == clients.tolist() else None,
+            saved=saved,
             progress=progress,
         )
         rows = best.models.cpu()
-        states = [net.unflatten(row) for row in rows]
-        return best.models, {
+        tensors = [net.unflatten(row) for row in rows]
+        head_weights = [own[f"{net.head}.weight"][:classes].numpy() for own in tensors]
+        head_biases = [own[f"{net.head}.bias"][:classes].numpy() for own in tensors]
+        record = {
             "architecture": name,
             "clients": clients,
             "diverged": best.diverged,
             "scores": best.score_curves.max(axis=1),
             "sizes": np.array([len(s.train) for s in splits]),
             "counts": counts,
-            "own_accuracy": evaluate(net, best.models, pool, shards[2::3], among(classes)).accuracy,
-            "upload_bytes": np.full(len(rows), sum(t.nbytes for t in states[0].values())),
+            "own_accuracy": evaluate(net, best.models, pool, test, among(classes)).accuracy,
+            "upload_bytes": np.full(len(rows), sum(t.nbytes for t in tensors[0].values())),
             "loss_curves": best.loss_curves,
             "score_curves": best.score_curves,
-            "head_weights": np.stack(
-                [state[f"{net.head}.weight"][:classes].numpy() for state in states]
-            ),
-            "head_biases": np.stack(
-                [state[f"{net.head}.bias"][:classes].numpy() for state in states]
-            ),
-            **{f"layer_{layer}": rows.numpy().take(at, axis=1) for layer, at in columns.items()},
+            "head_weights": np.stack(head_weights),
+            "head_biases": np.stack(head_biases),
         }
+        for layer, its_columns in columns.items():
+            record[f"layer_{layer}"] = rows.numpy().take(its_columns, axis=1)
+        return best.models, record
 
     def _columns(self, name: str, net: Network, layer: str) -> np.ndarray:
         if layer == "rnd_layer":
             return random_columns(net, stream(self.seed, "rnd_layer"))
-        prefixes = {**named_layers(name), "rnd_layer": ""}
+        prefixes = {**named_layers(name), "rnd_layer": ""}  # so that an error lists rnd_layer too
         return layer_columns(net, choose(f"layer of {name}", layer, prefixes))
 
     def _predict(self, net: Network, models: Tensor, x: Tensor, part: str) -> dict[str, np.ndarray]:
+        """Each model's predicted classes, and its log-probabilities if the market keeps them."""
         classes = load_dataset(self.dataset).classes
         labels = np.empty((len(models), len(x)), np.min_scalar_type(classes))
-        soft = np.empty((len(models), len(x) * self.probabilities, net.classes), np.float16)
+        found = {f"{part}_labels": labels}
+        if self.probabilities:
+            soft = np.empty((len(models), len(x), net.classes), np.float16)
+            found[f"{part}_log_probabilities"] = soft
         step = max(1, _LOGITS_AT_ONCE // (len(models) * classes))
         for i in range(0, len(x), step):
             logits = predict(net, models, x[i : i + step])
             labels[:, i : i + step] = logits[..., :classes].argmax(dim=2).cpu().numpy()
             if self.probabilities:
-                soft[:, i : i + step] = logits.log_softmax(dim=2).clamp(min=-6e4).cpu().numpy()
-        kept = {f"{part}_log_probabilities": soft} if self.probabilities else {}
-        return {f"{part}_labels": labels, **kept}
+                log_probabilities = logits.log_softmax(dim=2).clamp(min=_LEAST_LOG_PROBABILITY)
+                soft[:, i : i + step] = log_probabilities.cpu().numpy()
+        return found
+
+
+def _capped(count: float, cap: int | None) -> float:
+    return count if cap is None else min(cap, count)
 
 
 @lru_cache(maxsize=1)
@@ -300,12 +333,23 @@ def _model_bytes(name: str, shape: tuple[int, ...], classes: int) -> int:
     return sum(t.nbytes for t in build(name, shape, classes, stream(0)).state_dict().values())
 
 
-def _save_checkpoint(net: Network, row: Tensor, path: Path) -> None:
-    tensors = {key: tensor.clone().contiguous() for key, tensor in net.unflatten(row.cpu()).items()}
-    write_together([(path, save(tensors))], 0o600)
+def _save_checkpoints(
+    net: Network, models: Tensor, record: dict[str, Any], folder: Path
+) -> list[list[Any]]:
+    """Save the models that did not diverge. Returns [client, line of market.csv] for each."""
+    rows = []
+    architecture = short_name(record["architecture"])
+    for i in np.flatnonzero(~record["diverged"]):
+        client = int(record["clients"][i])
+        file = f"client-{client}.safetensors"
+        views = net.unflatten(models[i].cpu())
+        tensors = {key: view.clone().contiguous() for key, view in views.items()}
+        write_together([(folder / file, save(tensors))], 0o600)
+        rows.append([client, f"{file},{record['scores'][i]},{record['sizes'][i]},{architecture}"])
+    return rows
 
 
-def _fold(
+def _add_to_averages(
     averages: dict[str, Any], net: Network, models: Tensor, sizes: np.ndarray, diverged: np.ndarray
 ) -> None:
     """Add a cohort to FedAvg's and MeanAvg's running averages, each kept with its total weight."""
@@ -316,7 +360,8 @@ def _fold(
         rows = [models[i] for i in sound]
         shares = [float(weight) for weight in weights]
         if method in averages:
-            rows.append(averages[method][0].to(models.device))
-            shares.append(averages[method][1])
+            earlier_mean, earlier_weight = averages[method]
+            rows.append(earlier_mean.to(models.device))
+            shares.append(earlier_weight)
         mean = net.average(torch.stack(rows), torch.tensor(shares, device=models.device))
         averages[method] = [mean.cpu(), sum(shares)]
