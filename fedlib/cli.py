@@ -60,12 +60,12 @@ def reproduce(
     from fedlib.runs import reproduce as reproduction
     from fedlib.runs.parameters import parse_value
 
-    parameters = {"profile": profile, "dataset": dataset} | {
-        k: parse_value(k, v) for k, v in changes
-    }
-    asked = parameters.pop("out", None) or out
+    parameters = {"profile": profile, "dataset": dataset}
+    for name, text in changes:
+        parameters[name] = parse_value(name, text)
+    asked_folder = parameters.pop("out", None) or out
     names = only.replace(",", " ").split()
-    tasks, default = reproduction.prepare(names, parameters, needs_data=not dry_run)
+    tasks, default_folder = reproduction.prepare(names, parameters, needs_data=not dry_run)
     if dry_run:
         click.echo("".join(task.listing.changes for task in tasks), nl=False, err=True)
         machine.keep_freed_memory()  # as the workers do, whose speed is being timed
@@ -73,17 +73,19 @@ def reproduce(
         click.echo(table, nl=False)
         click.echo(summary, err=True)
         return
-    folder = Path(asked or default).resolve()
-    with committed_copy(default.name) as committed:  # read first, since the run may replace it
+    folder = Path(asked_folder or default_folder).resolve()
+    # The committed results are copied first, since the run may replace them.
+    with committed_copy(default_folder.name) as committed:
         reproduction.reproduce(tasks, folder)
         if keep_outputs:
             for task in tasks:
                 copies.keep_outputs(task.notebook, folder)
         warn_if_stale(folder)
         if committed:
-            with suppress(InputError):  # they have no numbers in common
+            with suppress(InputError):  # raised if the two have no numbers in common
                 found = compare_folders(committed, folder, "the committed results")
-                click.echo(f"Against the committed {default.name} results:\n{found}", err=True)
+                heading = f"Against the committed {default_folder.name} results:"
+                click.echo(f"{heading}\n{found}", err=True)
     click.echo(folder / "index.html")
 
 
@@ -143,8 +145,12 @@ def notebooks(folder: Path) -> None:
 
 
 def _configure_kernels(scheduler: str | None) -> None:
-    """Kernels inherit this. Their jobs fill the cores, so each needs only one thread."""
-    os.environ.update(ONE_THREAD | os.environ)
+    """Set the environment variables that the notebooks' kernels will inherit.
+
+    Their jobs fill the cores, so each kernel gets one thread, unless the user has set otherwise.
+    """
+    for variable, value in ONE_THREAD.items():
+        os.environ.setdefault(variable, value)
     if scheduler:
         os.environ["FEDLIB_SCHEDULER"] = scheduler
 
@@ -152,8 +158,9 @@ def _configure_kernels(scheduler: str | None) -> None:
 def main() -> None:
     """Exit with 2 for bad input, 1 for a failure and 130 for Ctrl-C, each with one message."""
     plain_warnings()
-    os.environ.setdefault("TQDM_MININTERVAL", "1" if sys.stderr.isatty() else "30")  # for logs
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Progress bars are redrawn every second on a terminal, but seldom in a log file.
+    os.environ.setdefault("TQDM_MININTERVAL", "1" if sys.stderr.isatty() else "30")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # treat `kill` as Ctrl-C
     try:
         code = cli(standalone_mode=False)
     except click.ClickException as error:

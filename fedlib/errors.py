@@ -27,7 +27,8 @@ class NoEffect(InputError):
     @classmethod
     def unknown(cls, name: str, valid: Iterable[str]) -> "NoEffect":
         """For a name that is not among the notebook's `valid` ones."""
-        return cls(str(unknown("parameter", name, names := list(valid))), name, names)
+        names = list(valid)
+        return cls(str(unknown("parameter", name, names)), name, names)
 
 
 class RunFailed(RuntimeError):
@@ -41,7 +42,7 @@ def plain_warnings() -> None:
 
 @contextmanager
 def naming(source: object) -> Iterator[None]:
-    """Raise what is wrong with some input as an `InputError` that begins with its source."""
+    """Turn a `ValueError` in this block into an `InputError` whose message begins with `source`."""
     try:
         yield
     except ValueError as error:

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 IMPORTED_AT = time.time()  # a user's file saved since then may differ from the code that runs
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_RESERVED_ON_WINDOWS = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
+_LONGEST_NAME = 80
 
 
 def cache_root() -> Path:
@@ -61,11 +64,12 @@ def atomic(path: Path) -> Iterator[Path]:
 def write_together(files: Iterable[tuple[Path, bytes]], mode: int = 0o666) -> None:
     """Write every file aside and then move them in, so that a full disk replaces nothing.
 
-    The first goes in last, so it can be the record that vouches for the others.
+    They are moved in reverse order. So if the first file is there, all of the others are too.
     """
     with ExitStack() as renames:
         for path, content in files:
-            (scratch := renames.enter_context(atomic(path))).touch(mode)
+            scratch = renames.enter_context(atomic(path))
+            scratch.touch(mode)
             scratch.write_bytes(content)
 
 
@@ -84,9 +88,8 @@ def sha256(path: Path) -> str:
 def safe_name(text: object) -> str:
     """A portable file name for any text. Text that had to change gets a hash, to stay distinct."""
     raw = str(text)
-    name = re.sub(r"[^A-Za-z0-9._-]+", "_", raw).strip(".")[:80]
-    reserved = re.fullmatch(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", name, re.IGNORECASE)
-    if name == raw and name and not reserved:
+    name = re.sub(r"[^A-Za-z0-9._-]+", "_", raw).strip(".")[:_LONGEST_NAME]
+    if name == raw and name and not _RESERVED_ON_WINDOWS.fullmatch(name):
         return name
     digest = hashlib.sha256(raw.encode(errors="replace")).hexdigest()[:8]
     return f"{name.replace('.', '_')}-{digest}".lstrip("-")
@@ -94,7 +97,7 @@ def safe_name(text: object) -> str:
 
 def csv_cell(value: object) -> object:
     """Prefix text that a spreadsheet would run as a formula with an apostrophe."""
-    if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")):
+    if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
         return value if _NUMBER.fullmatch(value) else f"'{value}"
     return value
 

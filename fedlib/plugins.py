@@ -16,7 +16,7 @@ from fedlib.errors import InputError, unknown
 # A file's module is named after its path, so that a worker can import it by that name alone.
 PREFIX = "fedlib_plugin_"
 INSTALLERS_FOLDERS = {"site-packages", "dist-packages"}
-_LOADED: dict[str, bytes] = {}  # each such module's source
+_LOADED: dict[str, bytes] = {}  # by such a module's name, its source as it was imported
 
 
 def is_plugin(name: object) -> bool:
@@ -29,26 +29,35 @@ def short_name(name: str) -> str:
 
 
 def load_plugin(name: str) -> Any:
-    """The class or function. An edit of its file, or of one beside it, loads them again."""
+    """The class or function that `name` stands for.
+
+    Its file is imported again if it, or a file that it imported from its folder, has been edited.
+    """
     place, _, attribute = name.rpartition(":")
     try:
         module = _from_file(place) if place.endswith(".py") else import_module(place)
     except (Exception, SystemExit) as error:  # importing runs the user's code
         raise broken(name, "cannot be loaded", error) from None
-    if not callable(found := getattr(module, attribute, None)):
-        own = [
-            k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
-        ]
-        raise unknown(f"name in {place}:", attribute, own)
+    found = getattr(module, attribute, None)
+    if not callable(found):
+        raise unknown(f"name in {place}:", attribute, _defined_in(module))
     return found
 
 
-def broken(name: str, what: str, error: BaseException) -> InputError:
-    """The error for a plug-in that raised one, with its last line if that is in a named file."""
-    file = Path(name.rpartition(":")[0]).name
-    lines = [
-        f.lineno for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).name == file
+def _defined_in(module: ModuleType) -> list[str]:
+    """The names of a module's own classes and functions, without those that it imports."""
+    return [
+        name
+        for name, value in vars(module).items()
+        if getattr(value, "__module__", "") == module.__name__
     ]
+
+
+def broken(name: str, what: str, error: BaseException) -> InputError:
+    """The error to show when a plug-in has raised `error`, with the line of its file if known."""
+    file = Path(name.rpartition(":")[0]).name
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if Path(frame.filename).name == file]
     where = f" at line {lines[-1]}" if lines else ""
     return InputError(
         f"The plug-in {name} {what}{where} ({type(error).__name__}: {error}). "
@@ -60,14 +69,17 @@ def by_label(things: Iterable[Any]) -> dict[str, Any]:
     """Methods, selectors or votes under their labels, which must differ to be rows of a table."""
     found: dict[str, Any] = {}
     for thing in things:
-        if found.setdefault(thing.label, thing) != thing:
+        first_with_label = found.setdefault(thing.label, thing)
+        if first_with_label != thing:
             raise InputError(f"Two of those compared are called {thing.label}. Rename one.")
     return found
 
 
 def _from_file(place: str) -> ModuleType:
     path = Path(place).expanduser().resolve()
-    if any(_is_edited(name) for name in _LOADED.copy() if _lies_in(name, path.parent)):
+    loaded_from_folder = [name for name in _LOADED.copy() if _lies_in(name, path.parent)]
+    if any(map(_is_edited, loaded_from_folder)):
+        # Forget them all, since a module that is unchanged may have imported the edited one.
         for name in sys.modules.copy():
             if _lies_in(name, path.parent):
                 del sys.modules[name]
@@ -81,8 +93,10 @@ def _lies_in(module: str, folder: Path) -> bool:
 
 def _is_edited(module: str) -> bool:
     """Whether its file differs from what was imported. A failed import is tried anew anyway."""
+    if module not in sys.modules:
+        return False
     file = file_of(module)
-    return module in sys.modules and not (file.is_file() and file.read_bytes() == _LOADED[module])
+    return not file.is_file() or file.read_bytes() != _LOADED[module]
 
 
 def own_name(name: str, importer: str) -> str:
@@ -103,22 +117,28 @@ def own_name(name: str, importer: str) -> str:
 def _own_folders(home: Path) -> Iterator[Path]:
     """A plug-in's folder, and those within it that are on `sys.path` but hold no libraries."""
     yield home
-    for folder in (Path(entry).resolve() for entry in sys.path):
-        if home not in folder.parents or INSTALLERS_FOLDERS & set(folder.parts):
+    for entry in sys.path:
+        folder = Path(entry).resolve()
+        inside_home = home in folder.parents
+        if not inside_home or INSTALLERS_FOLDERS & set(folder.parts):
             continue
-        if not any(folder.glob("*.dist-info")):
+        if not any(folder.glob("*.dist-info")):  # pip leaves one beside each library
             yield folder
 
 
 def _helper(name: str, folder: Path) -> Path | None:
     """The package, file or plain folder of that name, in Python's own order."""
     package, file = folder / name, folder / f"{name}.py"
-    if (init := package / "__init__.py").is_file():
-        # A package that is installed from this folder stays one.
+    init = package / "__init__.py"
+    if init.is_file():
+        # If an ordinary import already gives this very package, it keeps its ordinary name.
         return None if _usual_source(name) == init else package
     if file.is_file():
         return file
-    return package if package.is_dir() and not _usual_source(name) else None
+    # A folder without __init__.py counts only if no installed library has its name.
+    if package.is_dir() and not _usual_source(name):
+        return package
+    return None
 
 
 def _usual_source(name: str) -> Path | None:
@@ -131,8 +151,11 @@ def _import(
     name: str, globals: Any = None, locals: Any = None, names: Any = (), level: int = 0
 ) -> Any:
     """What the `import` statement calls in a plug-in's code."""
-    by_python_itself = names == []  # as for a pickle, which then looks the name up as it is
-    if not level and not by_python_itself:
+    # An `import` statement passes None or a tuple. Python's own C code passes an empty list, as
+    # when it loads a pickle, and then looks the module up under the name that it asked for.
+    by_python_itself = names == []
+    is_relative = level != 0
+    if not is_relative and not by_python_itself:
         name = own_name(name, (globals or {}).get("__name__", ""))
     return builtins.__import__(name, globals, locals, names, level)
 
@@ -143,6 +166,8 @@ def install() -> None:
 
 
 class _Importer:
+    """Finds and runs the modules whose names begin with `PREFIX`. The methods are importlib's."""
+
     def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
         if not name.startswith(PREFIX):
             return None
@@ -161,7 +186,8 @@ class _Importer:
         name, file = module.__name__, file_of(module.__name__)
         if file.name == "__init__.py" and not file.exists():  # a plain folder of modules
             return
-        module.__file__, source = str(file), file.read_bytes()
+        module.__file__ = str(file)
+        source = file.read_bytes()
         _LOADED[name] = source
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import}
         exec(compile(source, file, "exec"), vars(module))
@@ -169,7 +195,8 @@ class _Importer:
 
 def _path_of(module: str) -> Path:
     """The file or folder that a plug-in's module, or its top package, is named after."""
-    return Path(os.fsdecode(bytes.fromhex(module.partition(".")[0].removeprefix(PREFIX))))
+    top = module.partition(".")[0]
+    return Path(os.fsdecode(bytes.fromhex(top.removeprefix(PREFIX))))
 
 
 def file_of(module: str) -> Path:

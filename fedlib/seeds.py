@@ -14,7 +14,8 @@ def stream(seed: int, *labels: object) -> np.random.Generator:
     It depends on nothing but its arguments, so work can be reordered, split or resumed.
     """
     name = "\0".join(str(part) for part in (seed, *labels))
-    return np.random.default_rng(int.from_bytes(hashlib.sha256(name.encode()).digest()[:16]))
+    digest = hashlib.sha256(name.encode()).digest()
+    return np.random.default_rng(int.from_bytes(digest[:16]))
 
 
 def torch_stream(rng: np.random.Generator, device: torch.device | str = "cpu") -> torch.Generator:

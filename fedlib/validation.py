@@ -18,7 +18,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 def check(name: str, value: Any, kind: Any) -> None:
-    """Refuse a value that is not of this type. NaN is no number, and neither is True."""
+    """Refuse a value that is not of this type. NaN and True do not count as numbers."""
     if get_origin(kind) is Literal and value not in get_args(kind):
         raise unknown(name, value, get_args(kind))
     try:
@@ -38,7 +38,8 @@ def explain(name: str, problem: Mapping[str, Any]) -> str:
     if problem["type"] == "missing":
         return f"{name} is missing. Add it, or start from a profile with `extends: quick`."
     if problem["type"] == "value_error":
-        return f"{name}: {str(problem['ctx']['error']).rstrip('.')}.".removeprefix(": ")
+        reason = str(problem["ctx"]["error"]).rstrip(".")
+        return f"{name}: {reason}." if name else f"{reason}."
     return f"{name} is {reprlib.repr(problem['input'])}. {problem['msg']}."
 
 
