@@ -17,6 +17,7 @@ from fedlib.experiments.markets.settings import MarketProfile, Partition
 from fedlib.models import build
 from fedlib.oneshot.market import Market
 from fedlib.oneshot.privacy import membership_auc, noisy_outputs, noisy_weights
+from fedlib.oneshot.training import last_layer
 from fedlib.oneshot.watermark import draw_key, fine_tune, verify
 from fedlib.runs import store
 from fedlib.runs.job import INFERENCE, Cost, Job, Memory, Workspace
@@ -120,9 +121,9 @@ class AuditJob(Job[Audit]):
             loss = F.cross_entropy(on_own.cpu().double(), data.labels(own), reduction="none")
             aucs.append(membership_auc(loss[: len(members)], loss[len(members) :]))
             labels.append(on_test.argmax(dim=1).cpu().numpy().astype(market.test.labels.dtype))
-            state = net.unflatten(row[0].cpu())
-            weights.append(state[f"{net.head}.weight"].numpy().copy())
-            biases.append(state[f"{net.head}.bias"].numpy().copy())
+            weight, bias = last_layer(net, row[0])
+            weights.append(weight)
+            biases.append(bias)
             work.progress((i + 1) / len(market))
         work.save("audit", vars(Audit(weights, biases, np.array(aucs), np.stack(labels))))
 

@@ -99,6 +99,14 @@ def logit_adjusted(batch: LocalBatch) -> Tensor:
     return cross_entropy(batch.outputs.logits + priors[:, None], batch.y)
 
 
+def last_layer(net: Network, row: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """Copies of a model's last weight and bias. A layer without a bias has one of zeros."""
+    tensors = net.unflatten(row.cpu())
+    weight = tensors[f"{net.head}.weight"]
+    bias = tensors.get(f"{net.head}.bias", weight.new_zeros(len(weight)))
+    return weight.numpy().copy(), bias.numpy().copy()
+
+
 def layer_columns(net: Network, prefix: str) -> np.ndarray:
     """Where a module's stored tensors, BatchNorm statistics included, lie in a model's row."""
     return _columns(net, [key for key in net.slices if key.startswith(f"{prefix}.")])

@@ -13,6 +13,7 @@ from fedlib.data import load_dataset
 from fedlib.errors import InputError
 from fedlib.experiments.markets import MarketJob
 from fedlib.experiments.markets import job as module
+from fedlib.experiments.privacy import AuditJob
 from fedlib.models import build
 from fedlib.oneshot.training import train_clients
 from fedlib.runs import job as jobs
@@ -238,3 +239,18 @@ def test_a_market_resumed_with_other_cohorts_has_the_same_models(tmp_path, befor
     assert [file.name for file in resumed.files] == [f"client-{i}.safetensors" for i in range(8)]
     assert len((tmp_path / "resumed/market/market.csv").read_text().splitlines()) == 1 + 8
     np.testing.assert_allclose(np.stack(resumed.vectors()), np.stack(whole.vectors()), atol=1e-5)
+
+
+def test_a_last_layer_without_a_bias_counts_as_having_zeros(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "from torch import nn\n"
+        "def net(shape, classes):\n"
+        "    return nn.Sequential(nn.Flatten(), nn.Linear(256, classes, bias=False))\n"
+    )
+    job = replace(JOB, model=f"{tmp_path / 'own.py'}:net", m=2, epochs=1, layers=())
+    market = run(job, tmp_path / "market")
+    assert np.array_equal(market.head_biases, np.zeros((2, 10)))
+
+    audit = AuditJob(job)
+    audit.run(Workspace.at(tmp_path / "audit", locate=lambda job: tmp_path / "market"))
+    assert np.array_equal(audit.load(tmp_path / "audit").head_biases, np.zeros((2, 10)))

@@ -18,7 +18,7 @@ from fedlib.data.partitions import ALPHA
 from fedlib.errors import InputError, choose
 from fedlib.files import write_text, write_together
 from fedlib.models import build, named_layers
-from fedlib.oneshot.training import among, layer_columns, random_columns, train_clients
+from fedlib.oneshot.training import among, last_layer, layer_columns, random_columns, train_clients
 from fedlib.plugins import load_plugin, short_name
 from fedlib.runs import store
 from fedlib.runs.job import INFERENCE, Cost, Job, Memory, Workspace
@@ -274,9 +274,8 @@ class MarketJob(Job["Market"]):
             progress=progress,
         )
         rows = best.models.cpu()
-        tensors = [net.unflatten(row) for row in rows]
-        head_weights = [own[f"{net.head}.weight"][:classes].numpy() for own in tensors]
-        head_biases = [own[f"{net.head}.bias"][:classes].numpy() for own in tensors]
+        heads = [last_layer(net, row) for row in rows]
+        model_bytes = sum(tensor.nbytes for tensor in net.unflatten(rows[0]).values())
         record = {
             "architecture": name,
             "clients": clients,
@@ -285,11 +284,11 @@ class MarketJob(Job["Market"]):
             "sizes": np.array([len(s.train) for s in splits]),
             "counts": counts,
             "own_accuracy": evaluate(net, best.models, pool, test, among(classes)).accuracy,
-            "upload_bytes": np.full(len(rows), sum(t.nbytes for t in tensors[0].values())),
+            "upload_bytes": np.full(len(rows), model_bytes),
             "loss_curves": best.loss_curves,
             "score_curves": best.score_curves,
-            "head_weights": np.stack(head_weights),
-            "head_biases": np.stack(head_biases),
+            "head_weights": np.stack([weight[:classes] for weight, _ in heads]),
+            "head_biases": np.stack([bias[:classes] for _, bias in heads]),
         }
         for layer, its_columns in columns.items():
             record[f"layer_{layer}"] = rows.numpy().take(its_columns, axis=1)
