@@ -129,11 +129,18 @@ def nest(parameters: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in parameters.items():
         if "." in name:
             method, _, setting = name.rpartition(".")
-            # These are copies, so that the caller's dicts stay as they are.
-            by_method = dict(nested.get("settings") or {})
-            by_method[method] = by_method.get(method, {}) | {setting: value}
-            nested["settings"] = by_method
+            by_method = nested.get("settings") or {}
+            if not _is_by_method(by_method):
+                raise InputError(f"settings is {by_method!r}. Write {{method: {{name: value}}}}.")
+            # These are new dicts, so that the caller's stay as they are.
+            own = {**by_method.get(method, {}), setting: value}
+            nested["settings"] = {**by_method, method: own}
     return nested
+
+
+def _is_by_method(settings: Any) -> bool:
+    """Whether it has the form {method: {name: value}}."""
+    return isinstance(settings, dict) and all(isinstance(own, dict) for own in settings.values())
 
 
 def nested_name(name: str) -> str:
@@ -144,8 +151,7 @@ def nested_name(name: str) -> str:
 def dotted(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """The reverse of `nest`."""
     flat = dict(parameters)
-    by_method = flat.get("settings")
-    if isinstance(by_method, dict) and all(isinstance(v, dict) for v in by_method.values()):
+    if _is_by_method(flat.get("settings")):
         for method, settings in flat.pop("settings").items():
             for name, value in settings.items():
                 flat[f"{method}.{name}"] = value
