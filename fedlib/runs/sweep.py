@@ -78,11 +78,11 @@ def sweep(notebook: Notebook, grid: list[dict[str, Any]], out: Path) -> Path:
             on_the_cluster = len(client.nthreads())
         workers = max(workers, min(on_the_cluster, _KERNELS_PER_CORE * workers))
     slots = max(1, min(workers, len(todo)))
-    os.environ.update({"FEDLIB_WORKERS": str(workers // slots), machine.ALL_WORKERS: str(workers)})
+    environment = {"FEDLIB_WORKERS": str(workers // slots), machine.ALL_WORKERS: str(workers)}
 
     def execute(point: Point) -> None:
         (point.folder / "finished").unlink(missing_ok=True)
-        notebook.execute(point.task.parameters, point.folder)
+        notebook.execute(point.task.parameters, point.folder, environment)
         write_text(point.folder / "finished", point.stamp)
 
     failures = 0

@@ -1,3 +1,5 @@
+import os
+
 import pandas as pd
 import pytest
 from toys import finish, launch, write_notebook
@@ -36,7 +38,9 @@ def test_a_failed_point_is_survived_and_only_it_is_run_again(hold, notebook, tmp
     assert len(list(out.glob("points/*/notebooks/toy.ipynb"))) == 1
 
     hold.unlink()
+    environment = dict(os.environ)
     sweep(Notebook.read(notebook), read_grid(grid), out)
+    assert dict(os.environ) == environment  # only its kernels get a share of the workers
     assert pd.read_csv(out / "sweep.csv").to_dict("list") == {
         "param_rate": [2, 0.001],
         "param_flag": [False, False],
