@@ -126,24 +126,12 @@ class Checkpoint:
         """
         state = module.state_dict(keep_vars=True)
         wanted = {bare(key): key for key, value in state.items() if isinstance(value, Tensor)}
-        ends = [
-            name.removesuffix(own)
-            for own in list(wanted)[:1]
-            for name in self.shapes
-            if name.endswith(own)
-        ]
-        prefix = min(
-            ends,
-            key=lambda p: (sum(p + own not in self._shapes for own in wanted), p not in self.layer),
-            default="",
-        )
-        stored = {name.removeprefix(prefix) for name in self.shapes if name.startswith(prefix)}
-        # A single number that is no layer's weight is a count, as a profiler or an average leaves.
-        stored = {name for name in wanted if prefix + name in self._shapes} | {
-            name
-            for name in stored
-            if not LOSS.search(name)
-            and (math.prod(self.shapes[prefix + name]) > 1 or name.endswith(("weight", "bias")))
+        prefix = self._prefix(list(wanted))
+        stored = {name for name in wanted if prefix + name in self._shapes}
+        stored |= {
+            name.removeprefix(prefix)
+            for name, shape in self.shapes.items()
+            if name.startswith(prefix) and _is_weight(name.removeprefix(prefix), shape)
         }
         tied = {id(state[wanted[name]]) for name in stored if name in wanted}
         problems = [f"the module has no {name}" for name in sorted(stored - set(wanted))]
@@ -159,6 +147,26 @@ class Checkpoint:
                 f"{problems[0]}. Give the factory of the model that was saved."
             )
         module.load_state_dict({wanted[name]: self[prefix + name] for name in stored}, strict=False)
+
+    def _prefix(self, wanted: list[str]) -> str:
+        """What the file puts before these names: the prefix under which the fewest are missing."""
+        if not wanted:
+            return ""
+        first = wanted[0]
+        prefixes = [name.removesuffix(first) for name in self.shapes if name.endswith(first)]
+
+        def misfit(prefix: str) -> tuple[int, bool]:
+            missing = [name for name in wanted if prefix + name not in self._shapes]
+            return len(missing), prefix not in self.layer
+
+        return min(prefixes, key=misfit, default="")
+
+
+def _is_weight(name: str, shape: tuple[int, ...]) -> bool:
+    """Whether a tensor is the model's, and neither a loss's nor a count that a profiler left."""
+    if LOSS.search(name):
+        return False
+    return math.prod(shape) > 1 or name.endswith(("weight", "bias"))
 
 
 def bare(key: str) -> str:

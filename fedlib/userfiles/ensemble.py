@@ -76,7 +76,8 @@ class Ensemble(nn.Module):
         if scores.shape[1] == 1:  # one output stands for the second of two classes
             first = 1 - scores if are_probabilities else torch.zeros_like(scores)
             scores = torch.cat([first, scores], dim=1)
-        scores = scores[:, self._orders.get(index) or slice(None)]
+        if order := self._orders.get(index):
+            scores = scores[:, order]
         return scores.clamp(min=1e-30).log() if are_probabilities else scores
 
 

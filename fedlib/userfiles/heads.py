@@ -56,7 +56,14 @@ def classifiers(shapes: Shapes) -> list[str]:
         for key, shape in shapes.items()
         if len(shape) == 1 and key.endswith((".weight", ".running_mean"))
     )
-    ends = [layer for layer in keys if read[outputs[layer]] == (inputs[layer] == outputs[layer])]
+
+    def is_end(layer: str) -> bool:
+        readers = read[outputs[layer]]
+        if inputs[layer] == outputs[layer]:  # a square layer was counted as its own reader
+            readers -= 1
+        return readers == 0
+
+    ends = list(filter(is_end, keys))
 
     if len(ends) > 1:
         # The parts of a repeated block, such as blocks.3.attention.qkv, are not the model's end.

@@ -71,7 +71,8 @@ def read_heads(entries: Sequence[Entry], names: Sequence[str], needed: bool) -> 
         elif not layers:
             layers = heads.classifiers(shapes)
             copy = {key: shape for key, shape in spare.items() if shape in shapes.values()}
-            spares += [(entry, layer) for layer in heads.classifiers(copy)[:1]]
+            if second_heads := heads.classifiers(copy):
+                spares.append((entry, second_heads[0]))
         if len(layers) == 1:
             found[entry] = head = _read(checkpoint, layers[0], len(entries))
             stated.append(stated_labels(checkpoint, max(2, head.classes)))
@@ -81,14 +82,16 @@ def read_heads(entries: Sequence[Entry], names: Sequence[str], needed: bool) -> 
         by_head.setdefault(key, []).append(entry)
     if unused:
         raise unknown("layer", unused[0], list(offered)[:50])
-    for entry, layer in spares[:1]:
+    if spares:
+        entry, layer = spares[0]
         warnings.warn(
             f"{len(spares)} checkpoint(s), such as {entry.file}, hold a second set of weights. The "
             f"plain ones were taken. For the others, give --layer {layer} (layer= in Python).",
             stacklevel=3,
         )
     for alike in by_head.values():
-        _refuse_copies(alike)
+        if len(alike) > 1:
+            _refuse_copies(alike)
     found = _in_one_order(found, stated)
     return [found.get(entry) for entry in entries]
 
@@ -156,7 +159,7 @@ def _unclear(checkpoint: Checkpoint, layers: list[str], unused: list[str]) -> In
 def _refuse_copies(alike: list[Entry]) -> None:
     """Only models with the same last layer have to be read in full to be told apart."""
     seen: dict[bytes, Entry] = {}
-    for entry in alike if len(alike) > 1 else []:
+    for entry in alike:
         original = seen.setdefault(Checkpoint(entry.path).digest(), entry)
         if original is not entry:
             raise InputError(

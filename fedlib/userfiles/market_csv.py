@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
@@ -39,19 +40,15 @@ def read_market_csv(market: Path) -> list[Entry]:
         )
     cells, delimiter = read_cells(source, REQUIRED, MAX_BYTES, short_rows=True)
     rows = cells.rename(columns=heading)
-    for name in (name for name in COLUMNS if list(rows).count(name) > 1):
-        raise InputError(f"{source} has two columns called {name}. Remove one.")
+    for name in COLUMNS:
+        if list(rows).count(name) > 1:
+            raise InputError(f"{source} has two columns called {name}. Remove one.")
     if len(rows) > MAX_MODELS:
         raise InputError(f"{source} lists more than the limit of {MAX_MODELS:,} models. Split it.")
     if rows.empty:
         raise InputError(f"{source} lists no models. Add a row for each checkpoint.")
-    places = [
-        f"{source}, row {line}" + f" ({file:.200})" * bool(file)
-        for line, file in rows["file"].items()
-    ]
-    # The scores show whether this file's "1.000" is one or a thousand.
-    marks = set("".join(rows["score"])) & set(".,")
-    mark = marks.pop() if len(marks) == 1 else "." if delimiter == "," else None
+    places = [_place(source, line, file) for line, file in rows["file"].items()]
+    mark = _decimal_mark(rows["score"], delimiter)
     paths, sizes, seen = [], [], dict[Path, object]()
     for place, (line, row) in zip(places, rows.iterrows(), strict=True):
         with naming(place):
@@ -64,6 +61,19 @@ def read_market_csv(market: Path) -> list[Entry]:
     scores = _scores(dict(zip(places, rows["score"], strict=True)), percent)
     architectures = rows.get("architecture", [""] * len(rows))
     return list(map(Entry, rows["file"], paths, scores, sizes, architectures))
+
+
+def _place(source: Path, line: object, file: str) -> str:
+    """How a message names a row."""
+    return f"{source}, row {line} ({file:.200})" if file else f"{source}, row {line}"
+
+
+def _decimal_mark(scores: Iterable[str], delimiter: str) -> str | None:
+    """What settles whether this file's "1.000" is one or a thousand, if anything does."""
+    marks = set("".join(scores)) & set(".,")
+    if len(marks) == 1:
+        return marks.pop()
+    return "." if delimiter == "," else None
 
 
 def _number(text: str, mark: str | None) -> Decimal | None:
@@ -85,10 +95,12 @@ def _scores(texts: dict[str, str], percent: bool) -> list[float]:
             percentages[place] = value.scaleb(-2)
         else:
             fractions[place] = value
-    # 0.93 beside 71% is written just as a spreadsheet's unformatted cell is. 0.9 may be 0.9%.
+    # Beside 71%, which is 0.71, a bare 0.93 has as many decimals: it is a cell that lacks the
+    # percent format. A bare 0.9 has not, and may mean 0.9%.
     signed = all(texts[place].endswith("%") for place in percentages)
     for place, value in fractions.items():
-        if value and not (signed and all(map(value.same_quantum, percentages.values()))):
+        unformatted = signed and all(map(value.same_quantum, percentages.values()))
+        if value and not unformatted:
             raise InputError(
                 f"{place}: other scores are percentages, so {value} is unclear. Write {value}% or "
                 f"{value.scaleb(2):f}%."

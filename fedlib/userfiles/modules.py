@@ -30,8 +30,9 @@ def usable(module: nn.Module, x: Tensor, rng: np.random.Generator) -> nn.Module:
         trial = copied(module)  # training mode changes running statistics
         has_norm = any(isinstance(part, _BatchNorm) for part in trial.modules())
         _try(trial, x[:1], training=False)
-        for size in (2,) if has_norm else (2, 1):  # BatchNorm is never given a batch of one
-            _try(trial, x[:size], training=True)
+        _try(trial, x[:2], training=True)
+        if not has_norm:  # BatchNorm is never trained on a batch of one
+            _try(trial, x[:1], training=True)
     if gives_probabilities(module, lambda: module(x[:2].clone())):
         raise InputError(
             "The module gives probabilities, and training needs logits. Remove its last softmax "

@@ -55,7 +55,8 @@ def select(
     entries = read_market_csv(Path(market).expanduser())
     check_team_size(k, len(entries))
     layers = [layer] if isinstance(layer, str) else list(layer or ())
-    found = read_heads(entries, layers, name not in ("cv", "ds", "rs") or vote == "coverage")
+    needs_heads = name not in ("cv", "ds", "rs") or vote == "coverage"
+    found = read_heads(entries, layers, needs_heads)
     heads = [head for head in found if head]
     listed = pd.DataFrame(entries)
     scores, sizes = np.array(listed["score"]), np.array(listed["size"])
@@ -82,7 +83,7 @@ def select(
         reasons = _reasons(name, team, listed)
 
     table = listed.drop(columns="path")
-    table.insert(1, "weight", table.index.isin(team) * sizes / sizes[team].sum())
+    table.insert(1, "weight", np.where(table.index.isin(team), sizes / sizes[team].sum(), 0.0))
     table = table.assign(layer=[head.layer if head else "" for head in found], reason=reasons)
     paths, orders = listed["path"].tolist(), [head.order if head else None for head in found]
     for i in team:  # the rest of a model matters only if it is going to vote
