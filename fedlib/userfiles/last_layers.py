@@ -13,7 +13,7 @@ from torch import Tensor
 from fedlib.errors import InputError, unknown
 from fedlib.userfiles import heads
 from fedlib.userfiles.checkpoints import LOSS, Checkpoint, bare
-from fedlib.userfiles.label_orders import aligned, stated_labels
+from fedlib.userfiles.label_orders import Order, aligned, stated_labels
 from fedlib.userfiles.market_csv import Entry
 from fedlib.userfiles.reparametrised import plain_shapes, plain_weight
 
@@ -27,7 +27,6 @@ class Head:
     layer: str
     vector: Tensor
     classes: int
-    order: list[int] | None = None  # the model's outputs that its rows were taken from
 
     @property
     def weight(self) -> Tensor:
@@ -37,11 +36,11 @@ class Head:
     def bias(self) -> Tensor:
         return self.vector[-self.classes :]
 
-    def reordered(self, order: list[int] | None) -> "Head":
+    def reordered(self, order: Order) -> "Head":
         if order is None:
             return self
         vector = torch.cat([self.weight[order].flatten(), self.bias[order]])
-        return Head(self.layer, vector, self.classes, order)
+        return Head(self.layer, vector, self.classes)
 
     def widened(self) -> "Head":
         """With a row for each class. One output z decides as the two outputs -z/2 and z/2 do."""
@@ -51,8 +50,10 @@ class Head:
         return Head(self.layer, torch.cat([-weight, weight, -bias, bias]), 2)
 
 
-def read_heads(entries: Sequence[Entry], names: Sequence[str], needed: bool) -> list[Head | None]:
-    """Each model's classifier, with the same classes in the same order. Copies are refused.
+def read_heads(
+    entries: Sequence[Entry], names: Sequence[str], needed: bool
+) -> tuple[list[Head | None], list[Order]]:
+    """Each model's classifier in the team's order of classes, and that order. Copies are refused.
 
     `names` are tried before the search. If the heads are not `needed`, an unclear one is None.
     """
@@ -75,10 +76,12 @@ def read_heads(entries: Sequence[Entry], names: Sequence[str], needed: bool) -> 
                 spares.append((entry, second_heads[0]))
         if len(layers) == 1:
             found[entry] = head = _read(checkpoint, layers[0], len(entries))
-            stated.append(stated_labels(checkpoint, max(2, head.classes)))
+            classes, key = max(2, head.classes), hashlib.sha256(head.vector.numpy().data).digest()
         elif needed:
             raise _unclear(checkpoint, layers, unused)
-        key = hashlib.sha256(head.vector.numpy().data).digest() if entry in found else b""
+        else:
+            classes, key = None, b""
+        stated.append(stated_labels(checkpoint, classes))
         by_head.setdefault(key, []).append(entry)
     if unused:
         raise unknown("layer", unused[0], list(offered)[:50])
@@ -92,11 +95,18 @@ def read_heads(entries: Sequence[Entry], names: Sequence[str], needed: bool) -> 
     for alike in by_head.values():
         if len(alike) > 1:
             _refuse_copies(alike)
-    found = _in_one_order(found, stated)
-    return [found.get(entry) for entry in entries]
+    found = _with_equal_classes(found, stated)
+    orders = aligned(stated, [entry.path for entry in entries])
+    in_order = [
+        found[entry].reordered(order) if entry in found else None
+        for entry, order in zip(entries, orders, strict=True)
+    ]
+    return in_order, orders
 
 
-def _in_one_order(found: dict[Entry, Head], stated: list[list[str] | None]) -> dict[Entry, Head]:
+def _with_equal_classes(
+    found: dict[Entry, Head], stated: list[list[str] | None]
+) -> dict[Entry, Head]:
     if len({head.classes for head in found.values()}) > 1 or len({str(s) for s in stated}) > 1:
         found = {entry: head.widened() for entry, head in found.items()}
     for (other, its), (entry, head) in pairwise(found.items()):
@@ -106,10 +116,7 @@ def _in_one_order(found: dict[Entry, Head], stated: list[list[str] | None]) -> d
                 f"has {its.classes} (in {its.layer}). A team must share its classes: remove "
                 "the odd models, or name the right layer with --layer (layer= in Python)."
             )
-    orders = aligned(stated, [entry.path for entry in found])
-    return {
-        entry: found[entry].reordered(order) for entry, order in zip(found, orders, strict=True)
-    }
+    return found
 
 
 def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:

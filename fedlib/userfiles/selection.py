@@ -56,7 +56,7 @@ def select(
     check_team_size(k, len(entries))
     layers = [layer] if isinstance(layer, str) else list(layer or ())
     needs_heads = name not in ("cv", "ds", "rs") or vote == "coverage"
-    found = read_heads(entries, layers, needs_heads)
+    found, orders = read_heads(entries, layers, needs_heads)
     heads = [head for head in found if head]
     listed = pd.DataFrame(entries)
     scores, sizes = np.array(listed["score"]), np.array(listed["size"])
@@ -85,7 +85,7 @@ def select(
     table = listed.drop(columns="path")
     table.insert(1, "weight", np.where(table.index.isin(team), sizes / sizes[team].sum(), 0.0))
     table = table.assign(layer=[head.layer if head else "" for head in found], reason=reasons)
-    paths, orders = listed["path"].tolist(), [head.order if head else None for head in found]
+    paths = listed["path"].tolist()
     for i in team:  # the rest of a model matters only if it is going to vote
         Checkpoint(paths[i], table["layer"][i]).check()
     counts = None if vote == "hard" else smoothed_counts(shares[vote], sizes)[team]

@@ -15,6 +15,8 @@ from torch import nn
 from fedlib import InputError, Team, select
 from fedlib.oneshot.checked import support, trusted_sizes
 from fedlib.seeds import drawing_from, stream, torch_stream
+from fedlib.userfiles.checkpoints import Checkpoint
+from fedlib.userfiles.label_orders import stated_labels
 
 X = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
 
@@ -116,6 +118,44 @@ def test_members_are_aligned_by_the_labels_that_they_state(tmp_path, plain, save
     states[1][1][0] = "hound"
     with pytest.raises(InputError, match=r"1\.pt.*hound.*cannot be matched"):
         select(market(tmp_path / "b", states, save=save), 3)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"class_weights": {"0": 0.5, "1": 1.5, "2": 2.5}},
+        {"class_weights": ["0.5", "1.5", "2.5"]},
+        {"class_counts": {"0": 70, "1": 20, "2": 10}},
+        {"class_counts": {"cat": 1, "dog": 0, "eel": 2}},
+        {"samples_per_class": {"cat": 1, "dog": 0, "eel": 2}},
+        {"labels": {"0": 70, "1": 20, "2": 10}},
+        {"label_colours": ["red", "green", "blue"]},
+    ],
+)
+def test_only_maps_of_names_state_labels(tmp_path, other):
+    save_file(net().state_dict(), path := tmp_path / "model.safetensors")
+    names = {"id2label": {"0": "eel", "1": "cat", "2": "dog"}}
+    for config, expected in ((other, None), (other | names, ["eel", "cat", "dog"])):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        assert stated_labels(Checkpoint(path), 3) == expected
+
+
+@pytest.mark.parametrize(
+    "notes",
+    [
+        {"id2label": {0: 1, 1: 2, 2: 0}},
+        {"label2id": {"0": "2", "1": "0", "2": "1"}},
+        {"class_to_idx": {"0": 2, "1": 0, "2": 1}},
+        {"class_indices": {"0": 2, "1": 0, "2": 1}},
+        {"CLASSES": ("1", "2", "0")},
+        {"train_class_names": ["1", "2", "0"]},
+        {"names": {0: "1", 1: "2", 2: "0"}},
+        {"classes": ["0", "1", "2"], "idx_to_class": ["1", "2", "0"]},
+    ],
+)
+def test_names_that_are_digits_are_read_the_right_way_round(tmp_path, notes):
+    torch.save({"model": net().state_dict(), **notes}, tmp_path / "a.pt")
+    assert stated_labels(Checkpoint(tmp_path / "a.pt"), 3) == ["1", "2", "0"]
 
 
 def moved(state, prefix=""):

@@ -77,7 +77,7 @@ def test_every_form_gives_the_same_representation_and_module(tmp_path, name):
     write(tmp_path, {name: FORMS.get(name, dict)(state)})
     if name == "legacy.pt":
         torch.save(state, tmp_path / name, _use_new_zipfile_serialization=False)
-    (head,) = last_layers.read_heads(read_market_csv(tmp_path), [], needed=True)
+    (head,), _ = last_layers.read_heads(read_market_csv(tmp_path), [], needed=True)
     assert head.vector.equal(torch.cat([state["answer.weight"].flatten(), state["answer.bias"]]))
     (member,) = select(tmp_path, 1, "cv").module(Net).members
     assert all(member.state_dict()[key].equal(value) for key, value in state.items())

@@ -101,7 +101,7 @@ def test_the_classifier_is_found_beside_options_a_loss_and_a_reparametrisation(t
             parameter += 0.1
         computed = (model["b"](torch.eye(4)) - model["b"].bias).T
     saved = {"state_dict": model.state_dict(), "args": argparse.Namespace(lr=0.1, data=tmp_path)}
-    (head,) = read_heads(read_market_csv(market(tmp_path, [saved])), [], needed=True)
+    (head,), _ = read_heads(read_market_csv(market(tmp_path, [saved])), [], needed=True)
     assert head.layer == "b"
     torch.testing.assert_close(head.weight, computed, atol=1e-4, rtol=1e-4)
 
