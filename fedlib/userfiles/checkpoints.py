@@ -119,7 +119,9 @@ class Checkpoint:
             digest.update(piece.contiguous().numpy().data)
         return digest.digest()
 
-    def load_into(self, module: nn.Module) -> None:
+    def load_into(
+        self, module: nn.Module, remedy: str = "Give the network that was saved."
+    ) -> None:
         """Fill a module, which may be all of the checkpoint or the part under some prefix.
 
         If several parts fit, such as a model and its moving average, `layer`'s part is taken.
@@ -143,8 +145,7 @@ class Checkpoint:
                 problems.append(f"the file has no {name}")
         if problems:
             raise InputError(
-                f"{self.path} does not fit the {type(module).__name__} that the factory made: "
-                f"{problems[0]}. Give the factory of the model that was saved."
+                f"{self.path} does not fit this {type(module).__name__}: {problems[0]}. {remedy}"
             )
         module.load_state_dict({wanted[name]: self[prefix + name] for name in stored}, strict=False)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fedlib.errors import InputError
 from fedlib.oneshot import vote
 from fedlib.oneshot.coverage import coverage_vote
+from fedlib.userfiles.label_orders import Order
 from fedlib.userfiles.modules import gives_probabilities
 
 
@@ -28,7 +29,7 @@ class Ensemble(nn.Module):
         members: Sequence[nn.Module],
         sizes: Sequence[int],
         counts: Tensor | None = None,
-        orders: Sequence[list[int] | None] = (),
+        orders: Sequence[Order] = (),
     ) -> None:
         super().__init__()
         self.members = nn.ModuleList(members)
@@ -40,7 +41,10 @@ class Ensemble(nn.Module):
 
     def forward(self, *inputs: Any, **options: Any) -> Tensor:
         inputs = tuple(map(self._tensor, inputs))
-        logits = torch.stack([self._logits(i, inputs, options) for i in range(len(self.members))])
+        options = {name: self._tensor(value) for name, value in options.items()}
+        each = [self._logits(i, inputs, options) for i in range(len(self.members))]
+        self._check_classes(each)
+        logits = torch.stack(each)
         if self.counts is not None:
             counts = self.counts.expand(-1, logits.shape[2])  # a soft vote's has one column
             return coverage_vote(logits.softmax(dim=2), counts)
@@ -57,6 +61,20 @@ class Ensemble(nn.Module):
     def predict(self, *inputs: Any, **options: Any) -> Tensor:
         """Each sample's winning class."""
         return self(*inputs, **options).argmax(dim=1)
+
+    def _check_classes(self, logits: Sequence[Tensor]) -> None:
+        widths = [scores.shape[1] for scores in logits]
+        if len(set(widths)) > 1:
+            raise InputError(
+                f"The members give {', '.join(map(str, widths))} outputs. A team must share its "
+                "classes: load each model as it was saved, or remove the odd ones from market.csv."
+            )
+        if self.counts is not None and self.counts.shape[1] not in (1, widths[0]):
+            raise InputError(
+                f"The members give {widths[0]} outputs, but the layer that was taken for their "
+                f"classifier has {self.counts.shape[1]}. Load each model as it was saved, or name "
+                "the right layer with --layer (layer= in Python)."
+            )
 
     def _tensor(self, given: Any) -> Any:
         if not isinstance(given, np.ndarray) and not hasattr(given, "to_numpy"):
@@ -77,6 +95,11 @@ class Ensemble(nn.Module):
             first = 1 - scores if are_probabilities else torch.zeros_like(scores)
             scores = torch.cat([first, scores], dim=1)
         if order := self._orders.get(index):
+            if len(order) != scores.shape[1]:
+                raise InputError(
+                    f"Member {index + 1} gives {scores.shape[1]} outputs, but its files state "
+                    f"{len(order)} labels. Load it as it was saved, or mend its labels."
+                )
             scores = scores[:, order]
         return scores.clamp(min=1e-30).log() if are_probabilities else scores
 
@@ -86,6 +109,6 @@ def _scores(output: Any) -> Tensor:
     if not isinstance(scores, Tensor):
         raise InputError(
             f"A member returns a {type(output).__name__}, so its logits are unclear. Give a "
-            "factory for a subclass whose forward returns them alone."
+            "factory or loader for a classifier that returns them alone, or as `.logits`."
         )
     return scores.float()[:, None] if scores.ndim == 1 else scores.float().flatten(1)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fedlib.errors import InputError, unknown
-from fedlib.userfiles import heads
+from fedlib.userfiles import adapters, heads
 from fedlib.userfiles.checkpoints import LOSS, Checkpoint, bare
 from fedlib.userfiles.label_orders import Order, aligned, stated_labels
 from fedlib.userfiles.market_csv import Entry
@@ -56,6 +56,7 @@ def read_heads(
     """Each model's classifier in the team's order of classes, and that order. Copies are refused.
 
     `names` are tried before the search. If the heads are not `needed`, an unclear one is None.
+    So is that of an adapter which leaves the classifier to its base model.
     """
     names = [bare(name) for name in names]
     found: dict[Entry, Head] = {}
@@ -74,10 +75,11 @@ def read_heads(
             copy = {key: shape for key, shape in spare.items() if shape in shapes.values()}
             if second_heads := heads.classifiers(copy):
                 spares.append((entry, second_heads[0]))
+        left_to_base = not layers and adapters.is_adapter(entry.path)
         if len(layers) == 1:
             found[entry] = head = _read(checkpoint, layers[0], len(entries))
             classes, key = max(2, head.classes), hashlib.sha256(head.vector.numpy().data).digest()
-        elif needed:
+        elif needed and not left_to_base:
             raise _unclear(checkpoint, layers, unused)
         else:
             classes, key = None, b""
@@ -121,8 +123,10 @@ def _with_equal_classes(
 
 def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
     """The model's own shapes. A loss's class weights would pass for a layer after the last."""
-    shapes = plain_shapes(checkpoint.shapes).items()
-    return {key: shape for key, shape in shapes if len(shape) > 1 or not LOSS.search(key)}
+    shapes = plain_shapes(checkpoint.shapes)
+    if adapters.is_adapter(checkpoint.path):
+        shapes = adapters.whole_layers(checkpoint.path, shapes)
+    return {key: shape for key, shape in shapes.items() if len(shape) > 1 or not LOSS.search(key)}
 
 
 def _read(checkpoint: Checkpoint, layer: str, models: int) -> Head:

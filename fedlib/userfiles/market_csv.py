@@ -24,7 +24,8 @@ class Entry(NamedTuple):
     """One model of a market."""
 
     file: str  # as it is listed
-    path: Path
+    listed: Path  # that file or folder
+    path: Path  # the file of its weights
     score: float  # 0..1
     size: int
     architecture: str
@@ -49,10 +50,12 @@ def read_market_csv(market: Path) -> list[Entry]:
         raise InputError(f"{source} lists no models. Add a row for each checkpoint.")
     places = [_place(source, line, file) for line, file in rows["file"].items()]
     mark = _decimal_mark(rows["score"], delimiter)
-    paths, sizes, seen = [], [], dict[Path, object]()
+    listed, paths, sizes, seen = [], [], [], dict[Path, object]()
     for place, (line, row) in zip(places, rows.iterrows(), strict=True):
         with naming(place):
-            paths.append(path := _checkpoint(source.parent, row["file"]))
+            named, path = _checkpoint(source.parent, row["file"])
+            listed.append(named)
+            paths.append(path)
             if (first := seen.setdefault(path.resolve(), line)) != line:
                 raise InputError(f"this checkpoint is a duplicate of row {first}. List it once.")
             sizes.append(_size(row["size"], mark))
@@ -60,7 +63,7 @@ def read_market_csv(market: Path) -> list[Entry]:
     percent = "%" in cells.columns[list(rows).index("score")]
     scores = _scores(dict(zip(places, rows["score"], strict=True)), percent)
     architectures = rows.get("architecture", [""] * len(rows))
-    return list(map(Entry, rows["file"], paths, scores, sizes, architectures))
+    return list(map(Entry, rows["file"], listed, paths, scores, sizes, architectures))
 
 
 def _place(source: Path, line: object, file: str) -> str:
@@ -121,7 +124,8 @@ def _size(text: str, mark: str | None) -> int:
     return int(value)
 
 
-def _checkpoint(market: Path, name: str) -> Path:
+def _checkpoint(market: Path, name: str) -> tuple[Path, Path]:
+    """The file or folder that a row names, and the file of its weights."""
     if not name:
         raise InputError("the file is blank. Name the checkpoint, or remove the row.")
     # Windows writes backslashes, and macOS splits accents from their letters.
@@ -130,9 +134,9 @@ def _checkpoint(market: Path, name: str) -> Path:
     for spelling in (name, slashed, *accents):
         try:
             if (path := market / spelling).is_file():
-                return path
+                return path, path
             if path.is_dir():
-                return _only_weights(path)
+                return path, _only_weights(path)
         except OSError:
             break
     raise InputError(f"this checkpoint is missing from {market}. Put it there, or remove the row.")

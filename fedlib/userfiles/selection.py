@@ -21,6 +21,7 @@ from fedlib.seeds import stream
 from fedlib.userfiles.checkpoints import Checkpoint
 from fedlib.userfiles.last_layers import Head, read_heads
 from fedlib.userfiles.market_csv import read_market_csv
+from fedlib.userfiles.members import Stored
 from fedlib.userfiles.team import METHODS, VOTES, Team
 
 
@@ -55,8 +56,14 @@ def select(
     entries = read_market_csv(Path(market).expanduser())
     check_team_size(k, len(entries))
     layers = [layer] if isinstance(layer, str) else list(layer or ())
-    needs_heads = name not in ("cv", "ds", "rs") or vote == "coverage"
-    found, orders = read_heads(entries, layers, needs_heads)
+    needs_heads = name not in ("auto", "cv", "ds", "rs") or vote == "coverage"
+    found, orders = read_heads(entries, layers, needed=needs_heads or name == "auto")
+    if needs_heads and None in found:
+        raise InputError(
+            f"{entries[found.index(None)].listed} is an adapter without a classifier of its own, "
+            "and this method or vote reads classifiers. Use the default ones, or save each model "
+            "whole with merge_and_unload().save_pretrained(path)."
+        )
     heads = [head for head in found if head]
     listed = pd.DataFrame(entries)
     scores, sizes = np.array(listed["score"]), np.array(listed["size"])
@@ -82,14 +89,14 @@ def select(
         team = np.sort(selector(uploads, k, rng, shares=shares.get("coverage")))
         reasons = _reasons(name, team, listed)
 
-    table = listed.drop(columns="path")
+    table = listed.drop(columns=["listed", "path"])
     table.insert(1, "weight", np.where(table.index.isin(team), sizes / sizes[team].sum(), 0.0))
     table = table.assign(layer=[head.layer if head else "" for head in found], reason=reasons)
-    paths = listed["path"].tolist()
+    models = [Stored(entry.listed, entry.path) for entry in entries]
     for i in team:  # the rest of a model matters only if it is going to vote
-        Checkpoint(paths[i], table["layer"][i]).check()
+        Checkpoint(models[i].weights, table["layer"][i]).check()
     counts = None if vote == "hard" else smoothed_counts(shares[vote], sizes)[team]
-    return Team(name, [paths[i] for i in team], table, counts, paths, vote, orders)
+    return Team(name, [models[i].weights for i in team], table, counts, models, vote, orders)
 
 
 def _reasons(method: str, team: np.ndarray, listed: pd.DataFrame) -> list[str]:
