@@ -1,6 +1,5 @@
 """A market's model as a module, made by the user's factory or loader."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,30 +85,16 @@ def _from_loader(loader: Loader, model: Stored) -> nn.Module:
 
 
 def _from_factory(factory: Factory | nn.Module, model: Stored, layer: str) -> nn.Module:
-    if isinstance(factory, nn.Module):
-        made = factory
-    elif needed := _required_arguments(factory):
+    try:
+        made = factory if isinstance(factory, nn.Module) else factory()
+    except Exception as error:  # the user's code may raise anything
         raise InputError(
-            f"The factory needs {', '.join(needed)}, but is called with nothing. Wrap it, as in "
-            "lambda: MyNet(10). If it loads a member from its path, give it as loader= instead."
-        )
-    else:
-        made = factory()
+            f"The factory failed ({type(error).__name__}: {error}). It is called with nothing, as "
+            "lambda: MyNet(10) can be. If it loads a member from its path, give it as loader=."
+        ) from error
     if not isinstance(made, nn.Module):
         raise InputError(f"The factory gave a {type(made).__name__}. Return an nn.Module.")
     module = copied(made)
     remedy = f"Give the factory of the model that was saved. {_USE_A_LOADER}"
     Checkpoint(model.weights, layer).load_into(module, remedy)
     return module
-
-
-def _required_arguments(function: Callable[..., Any]) -> list[str]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # a compiled function may not tell
-        return []
-    return [
-        each.name
-        for each in parameters
-        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    ]

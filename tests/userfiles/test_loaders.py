@@ -107,7 +107,7 @@ def test_an_adapters_classifier_is_the_layer_that_it_holds_whole(tmp_path):
     ("given", "message"),
     [
         ({"factory": Wrapped}, r"site0.*does not fit this Wrapped.*loader="),
-        ({"factory": Wrapped.from_pretrained}, "needs folder.*give it as loader="),
+        ({"factory": Wrapped.from_pretrained}, "factory failed.*'folder'.*give it as loader="),
         ({}, "either a factory.*or loader="),
         ({"factory": Wrapped, "loader": Wrapped.from_pretrained}, "either a factory"),
         ({"loader": lambda: Wrapped()}, r"loader failed on .*site0 \(TypeError"),
