@@ -1,7 +1,9 @@
 """What has to be found out about a user's module, or worked around in it."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from torch.nn.modules.conv import _ConvNd
 from fedlib.cohort.layout import copied
 from fedlib.errors import InputError
 from fedlib.seeds import drawing_from, torch_stream
+from fedlib.userfiles.frozen import frozen_tensors, hold_statistics, release_statistics
 
 _EXTREME = 50.0
 
@@ -19,7 +22,8 @@ _EXTREME = 50.0
 def usable(module: nn.Module, x: Tensor, rng: np.random.Generator) -> nn.Module:
     """A copy that is known to take these samples, in both modes and one at a time.
 
-    Lazy layers get their weights here. A module that fails is refused before any training.
+    Lazy layers get their weights here, and frozen ones stop learning statistics. A module that
+    fails is refused before any training.
     """
     module = getattr(module, "_orig_mod", module)  # without torch.compile
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
@@ -27,18 +31,31 @@ def usable(module: nn.Module, x: Tensor, rng: np.random.Generator) -> nn.Module:
     module = copied(module).to(x.device, x.dtype)
     with drawing_from(torch_stream(rng, x.device)):
         _try(module, x[:2], training=False)
+        hold_statistics(module)
         trial = copied(module)  # training mode changes running statistics
         has_norm = any(isinstance(part, _BatchNorm) for part in trial.modules())
         _try(trial, x[:1], training=False)
         _try(trial, x[:2], training=True)
         if not has_norm:  # BatchNorm is never trained on a batch of one
             _try(trial, x[:1], training=True)
-    if gives_probabilities(module, lambda: module(x[:2].clone())):
+    _check_frozen(frozen_tensors(module), trial.state_dict())
+    if gives_probabilities(trial.eval(), lambda: trial(x[:2].clone())):
         raise InputError(
             "The module gives probabilities, and training needs logits. Remove its last softmax "
             "or sigmoid."
         )
     return module
+
+
+def _check_frozen(frozen: Mapping[str, Tensor], after_running: Mapping[str, Tensor]) -> None:
+    for key, tensor in frozen.items():
+        if tensor.isnan().any():
+            raise InputError(f"The module's frozen {key} holds NaN. Load its weights again.")
+        if not tensor.equal(after_running[key]):
+            raise InputError(
+                f"The module's {key} is frozen, but its layer changes it whenever it runs. Make "
+                "the layer leave it alone in evaluation mode, or unfreeze the layer."
+            )
 
 
 def _try(module: nn.Module, x: Tensor, training: bool) -> None:
@@ -62,7 +79,8 @@ def _try(module: nn.Module, x: Tensor, training: bool) -> None:
         )
         raise InputError(
             f"{when} the module returns {got}. It must return one tensor of logits, [samples, "
-            "classes]: turn off auxiliary outputs (aux_logits=False), and avoid a bare squeeze()."
+            "classes]: turn off auxiliary outputs (aux_logits=False), avoid a bare squeeze(), and "
+            "wrap a Transformers model in a module that returns its `.logits`."
         )
 
 
@@ -95,19 +113,33 @@ def gives_probabilities(module: nn.Module, run: Callable[[], Tensor]) -> bool:
 
 
 def infinite_constants(module: nn.Module) -> dict[str, Tensor]:
-    """The tensors that are never trained and hold infinities, such as attention masks."""
-    return {
-        key: tensor.detach().clone()
+    """The tensors that no method may change or average: frozen ones, and masks of infinities."""
+    masks = {
+        key: tensor
         for key, tensor in module.state_dict(keep_vars=True).items()
         if isinstance(tensor, Tensor) and not tensor.requires_grad and tensor.isinf().any()
     }
+    return {key: value.detach().clone() for key, value in (frozen_tensors(module) | masks).items()}
 
 
-def with_constants(module: nn.Module, constants: Mapping[str, Tensor], saved: bool) -> nn.Module:
-    """Put these tensors into the module's state dict, or keep them out of it."""
-    for key, tensor in constants.items():
-        path, _, name = key.rpartition(".")
-        owner = module.get_submodule(path)
-        delattr(owner, name)
-        owner.register_buffer(name, tensor.clone(), persistent=saved)
+def with_constants(module: nn.Module, constants: Collection[str], saved: bool) -> nn.Module:
+    """Keep these tensors out of the module's state dict, or make it an ordinary module again.
+
+    A client's row is made from the state dict, so what is left out of it reaches no method, and is
+    held once for all clients. The layers keep their parameters, since their code may look for them.
+    """
+    if saved:
+        release_statistics(module)
+        vars(module).pop("state_dict", None)
+        vars(module).pop("load_state_dict", None)
+    elif constants:
+        vars(module)["state_dict"] = partial(_state_without, module, set(constants))
+        vars(module)["load_state_dict"] = partial(
+            type(module).load_state_dict, module, strict=False
+        )
     return module
+
+
+def _state_without(module: nn.Module, keys: set[str], **options: Any) -> dict[str, Tensor]:
+    state = type(module).state_dict(module, **options)
+    return {key: tensor for key, tensor in state.items() if key not in keys}
