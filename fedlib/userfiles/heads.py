@@ -11,6 +11,7 @@ _USUAL = re.compile(
     r"|(last|final|out|output)_(layer|linear|fc))_?\d*(\.\d+)?$",
     re.IGNORECASE,
 )
+_MOST_CHANNELS = 4  # of an image
 
 
 def layers(shapes: Shapes) -> dict[str, str]:
@@ -70,14 +71,15 @@ def classifiers(shapes: Shapes) -> list[str]:
         blocks = Counter(map(_block, keys))
         single = [layer for layer in ends if blocks[_block(layer)] == 1]
         return single if len(single) > 1 or set(single) & set(usual) else ends
+    # The layers that are named like a classifier, and feed no other.
+    final = [layer for layer in usual if layer in linear and outputs[layer] not in inputs.values()]
     if ends:
-        # A layer named like a classifier is a rival, unless it feeds another.
-        rivals = [
-            layer for layer in usual if layer in linear and outputs[layer] not in inputs.values()
-        ]
-        return ends if ends[0] in usual else sorted({*ends, *rivals})
+        return ends if ends[0] in usual else sorted({*ends, *final})
     if len(linear) == 1:
         return linear
+    # Three classes only seem to be read by a ViT's first convolution, which reads three colours.
+    if len(final) == 1 and outputs[final[0]] <= _MOST_CHANNELS:
+        return final
 
     # The class count equals another width. Of fc1, fc2, fc3 in a chain, only the last is left.
     pool = sorted(usual or linear, key=lambda layer: (_stem(layer), len(layer), layer))

@@ -53,6 +53,16 @@ def test_two_heads_are_never_guessed_between(heads):
     assert sorted(found) == sorted(name.replace("__", ".") for name in heads)
 
 
+@pytest.mark.parametrize("classes", [1, 2, 3, 10])
+def test_a_vits_classifier_is_found_though_it_has_as_many_outputs_as_an_image_has_channels(classes):
+    shapes = linear(classifier=(16, classes))
+    shapes |= {"embeddings.cls_token": (1, 1, 16), "embeddings.projection.weight": (16, 3, 4, 4)}
+    for block in (0, 1):
+        widths = {"intermediate__dense": (16, 64), "output__dense": (64, 16)}
+        shapes |= linear(**{f"layer__{block}__{name}": pair for name, pair in widths.items()})
+    assert classifiers(shapes) == ["classifier"]
+
+
 def test_a_name_may_omit_the_prefix_or_add_weight():
     shapes = linear(model__fc=(4, 3), model__aux_fc=(4, 3))
     assert named(shapes, ["head", "fc"]) == named(shapes, ["model.fc.weight"]) == ["model.fc"]
