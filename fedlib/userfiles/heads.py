@@ -41,6 +41,8 @@ def classifiers(shapes: Shapes) -> list[str]:
 
     It is the layer whose outputs nothing else could read. Names only settle what shapes cannot.
     """
+    # Swin's tables of position biases are matrices, but are only looked up.
+    shapes = {key: shape for key, shape in shapes.items() if not key.endswith("bias_table")}
     keys = {
         layer: key
         for layer, key in layers(shapes).items()
@@ -50,6 +52,8 @@ def classifiers(shapes: Shapes) -> list[str]:
     inputs = {layer: shapes[key][1] for layer, key in keys.items()}
     linear = [layer for layer, key in keys.items() if len(shapes[key]) == 2]
     usual = [layer for layer in keys if _USUAL.search(layer)]
+    # The layers that are named like a classifier, and feed no other.
+    final = [layer for layer in usual if layer in linear and outputs[layer] not in inputs.values()]
 
     read = Counter(shape[1] for shape in shapes.values() if len(shape) >= 2)
     read.update(
@@ -59,6 +63,9 @@ def classifiers(shapes: Shapes) -> list[str]:
     )
 
     def is_end(layer: str) -> bool:
+        # Three classes only seem to be read by a first convolution, which reads three colours.
+        if layer in final and outputs[layer] <= _MOST_CHANNELS:
+            return True
         readers = read[outputs[layer]]
         if inputs[layer] == outputs[layer]:  # a square layer was counted as its own reader
             readers -= 1
@@ -71,15 +78,10 @@ def classifiers(shapes: Shapes) -> list[str]:
         blocks = Counter(map(_block, keys))
         single = [layer for layer in ends if blocks[_block(layer)] == 1]
         return single if len(single) > 1 or set(single) & set(usual) else ends
-    # The layers that are named like a classifier, and feed no other.
-    final = [layer for layer in usual if layer in linear and outputs[layer] not in inputs.values()]
     if ends:
         return ends if ends[0] in usual else sorted({*ends, *final})
     if len(linear) == 1:
         return linear
-    # Three classes only seem to be read by a ViT's first convolution, which reads three colours.
-    if len(final) == 1 and outputs[final[0]] <= _MOST_CHANNELS:
-        return final
 
     # The class count equals another width. Of fc1, fc2, fc3 in a chain, only the last is left.
     pool = sorted(usual or linear, key=lambda layer: (_stem(layer), len(layer), layer))

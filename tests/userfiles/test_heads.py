@@ -58,7 +58,8 @@ def test_a_vits_classifier_is_found_though_it_has_as_many_outputs_as_an_image_ha
     shapes = linear(classifier=(16, classes))
     shapes |= {"embeddings.cls_token": (1, 1, 16), "embeddings.projection.weight": (16, 3, 4, 4)}
     for block in (0, 1):
-        widths = {"intermediate__dense": (16, 64), "output__dense": (64, 16)}
+        widths = {"intermediate__dense": (16, 64), "output__dense": (64, 16), "qkv": (16, 48)}
+        shapes[f"layer.{block}.relative_position_bias_table"] = (49, 3)
         shapes |= linear(**{f"layer__{block}__{name}": pair for name, pair in widths.items()})
     assert classifiers(shapes) == ["classifier"]
 
