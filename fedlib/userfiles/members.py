@@ -16,9 +16,14 @@ Factory = Callable[[], nn.Module]
 Loader = Callable[[Path], nn.Module]
 
 _CONFIGS = ("config.json", adapters.CONFIG)
-_USE_A_LOADER = (
-    "If a library such as Transformers or PEFT saved it, give a loader instead, which is called "
-    "with each member's path: loader=AutoModelForImageClassification.from_pretrained, or "
+_FACTORY_FAILED = (
+    "It is called with nothing, as lambda: MyNet(10) can be. If it loads a member from its path, "
+    "give it as loader=."
+)
+_FACTORY_DOES_NOT_FIT = (
+    "Give the factory of the model that was saved. If a library such as Transformers or PEFT saved "
+    "it, give a loader instead, which is called with each member's path: "
+    "loader=AutoModelForImageClassification.from_pretrained, or "
     "loader=lambda path: PeftModel.from_pretrained(make_base(), path)."
 )
 
@@ -70,31 +75,29 @@ def _chosen(given: Any, kind: str, model: Stored, architecture: str) -> Any:
 
 
 def _from_loader(loader: Loader, model: Stored) -> nn.Module:
-    try:
-        loaded = loader(model.listed.absolute())
-    except Exception as error:  # the user's code may raise anything
-        raise InputError(
-            f"The loader failed on {model.listed} ({type(error).__name__}: {error}). It must take "
-            "the file or folder that market.csv lists, and return that model."
-        ) from error
-    if not isinstance(loaded, nn.Module):
-        raise InputError(
-            f"The loader gave a {type(loaded).__name__} for {model.listed}. Return an nn.Module."
-        )
-    return copied(loaded)
+    remedy = "It must take the file or folder that market.csv lists, and return that model."
+    return _copy_from("loader", lambda: loader(model.listed.absolute()), model, remedy)
 
 
 def _from_factory(factory: Factory | nn.Module, model: Stored, layer: str) -> nn.Module:
+    if isinstance(factory, nn.Module):
+        module = copied(factory)
+    else:
+        module = _copy_from("factory", factory, model, _FACTORY_FAILED)
+    Checkpoint(model.weights, layer).load_into(module, _FACTORY_DOES_NOT_FIT)
+    return module
+
+
+def _copy_from(role: str, make: Factory, model: Stored, remedy: str) -> nn.Module:
+    """A copy of the module that the user's code returns."""
     try:
-        made = factory if isinstance(factory, nn.Module) else factory()
+        made = make()
     except Exception as error:  # the user's code may raise anything
         raise InputError(
-            f"The factory failed ({type(error).__name__}: {error}). It is called with nothing, as "
-            "lambda: MyNet(10) can be. If it loads a member from its path, give it as loader=."
+            f"The {role} failed on {model.listed} ({type(error).__name__}: {error}). {remedy}"
         ) from error
     if not isinstance(made, nn.Module):
-        raise InputError(f"The factory gave a {type(made).__name__}. Return an nn.Module.")
-    module = copied(made)
-    remedy = f"Give the factory of the model that was saved. {_USE_A_LOADER}"
-    Checkpoint(model.weights, layer).load_into(module, remedy)
-    return module
+        raise InputError(
+            f"The {role} gave a {type(made).__name__} for {model.listed}. Return an nn.Module."
+        )
+    return copied(made)
