@@ -11,6 +11,7 @@ _USUAL = re.compile(
     r"|(last|final|out|output)_(layer|linear|fc))_?\d*(\.\d+)?$",
     re.IGNORECASE,
 )
+_MOST_CHANNELS = 4  # of an image
 
 
 def layers(shapes: Shapes) -> dict[str, str]:
@@ -40,6 +41,8 @@ def classifiers(shapes: Shapes) -> list[str]:
 
     It is the layer whose outputs nothing else could read. Names only settle what shapes cannot.
     """
+    # Swin's tables of position biases are matrices, but are only looked up.
+    shapes = {key: shape for key, shape in shapes.items() if not key.endswith("bias_table")}
     keys = {
         layer: key
         for layer, key in layers(shapes).items()
@@ -49,6 +52,8 @@ def classifiers(shapes: Shapes) -> list[str]:
     inputs = {layer: shapes[key][1] for layer, key in keys.items()}
     linear = [layer for layer, key in keys.items() if len(shapes[key]) == 2]
     usual = [layer for layer in keys if _USUAL.search(layer)]
+    # The layers that are named like a classifier, and feed no other.
+    final = [layer for layer in usual if layer in linear and outputs[layer] not in inputs.values()]
 
     read = Counter(shape[1] for shape in shapes.values() if len(shape) >= 2)
     read.update(
@@ -56,7 +61,17 @@ def classifiers(shapes: Shapes) -> list[str]:
         for key, shape in shapes.items()
         if len(shape) == 1 and key.endswith((".weight", ".running_mean"))
     )
-    ends = [layer for layer in keys if read[outputs[layer]] == (inputs[layer] == outputs[layer])]
+
+    def is_end(layer: str) -> bool:
+        # Three classes only seem to be read by a first convolution, which reads three colours.
+        if layer in final and outputs[layer] <= _MOST_CHANNELS:
+            return True
+        readers = read[outputs[layer]]
+        if inputs[layer] == outputs[layer]:  # a square layer was counted as its own reader
+            readers -= 1
+        return readers == 0
+
+    ends = list(filter(is_end, keys))
 
     if len(ends) > 1:
         # The parts of a repeated block, such as blocks.3.attention.qkv, are not the model's end.
@@ -64,11 +79,7 @@ def classifiers(shapes: Shapes) -> list[str]:
         single = [layer for layer in ends if blocks[_block(layer)] == 1]
         return single if len(single) > 1 or set(single) & set(usual) else ends
     if ends:
-        # A layer named like a classifier is a rival, unless it feeds another.
-        rivals = [
-            layer for layer in usual if layer in linear and outputs[layer] not in inputs.values()
-        ]
-        return ends if ends[0] in usual else sorted({*ends, *rivals})
+        return ends if ends[0] in usual else sorted({*ends, *final})
     if len(linear) == 1:
         return linear
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from fedlib.errors import InputError, unknown
-from fedlib.userfiles import heads
+from fedlib.userfiles import adapters, heads
 from fedlib.userfiles.checkpoints import LOSS, Checkpoint, bare
-from fedlib.userfiles.label_orders import aligned, stated_labels
+from fedlib.userfiles.label_orders import Order, aligned, stated_labels
 from fedlib.userfiles.market_csv import Entry
 from fedlib.userfiles.reparametrised import plain_shapes, plain_weight
 
@@ -27,7 +27,6 @@ class Head:
     layer: str
     vector: Tensor
     classes: int
-    order: list[int] | None = None  # the model's outputs that its rows were taken from
 
     @property
     def weight(self) -> Tensor:
@@ -37,11 +36,11 @@ class Head:
     def bias(self) -> Tensor:
         return self.vector[-self.classes :]
 
-    def reordered(self, order: list[int] | None) -> "Head":
+    def reordered(self, order: Order) -> "Head":
         if order is None:
             return self
         vector = torch.cat([self.weight[order].flatten(), self.bias[order]])
-        return Head(self.layer, vector, self.classes, order)
+        return Head(self.layer, vector, self.classes)
 
     def widened(self) -> "Head":
         """With a row for each class. One output z decides as the two outputs -z/2 and z/2 do."""
@@ -51,10 +50,13 @@ class Head:
         return Head(self.layer, torch.cat([-weight, weight, -bias, bias]), 2)
 
 
-def read_heads(entries: Sequence[Entry], names: Sequence[str], needed: bool) -> list[Head | None]:
-    """Each model's classifier, with the same classes in the same order. Copies are refused.
+def read_heads(
+    entries: Sequence[Entry], names: Sequence[str], needed: bool
+) -> tuple[list[Head | None], list[Order]]:
+    """Each model's classifier in the team's order of classes, and that order. Copies are refused.
 
     `names` are tried before the search. If the heads are not `needed`, an unclear one is None.
+    So is that of an adapter which leaves the classifier to its base model.
     """
     names = [bare(name) for name in names]
     found: dict[Entry, Head] = {}
@@ -71,29 +73,42 @@ def read_heads(entries: Sequence[Entry], names: Sequence[str], needed: bool) -> 
         elif not layers:
             layers = heads.classifiers(shapes)
             copy = {key: shape for key, shape in spare.items() if shape in shapes.values()}
-            spares += [(entry, layer) for layer in heads.classifiers(copy)[:1]]
+            if second_heads := heads.classifiers(copy):
+                spares.append((entry, second_heads[0]))
+        left_to_base = not layers and adapters.is_adapter(entry.path)
         if len(layers) == 1:
             found[entry] = head = _read(checkpoint, layers[0], len(entries))
-            stated.append(stated_labels(checkpoint, max(2, head.classes)))
-        elif needed:
+            classes, key = max(2, head.classes), hashlib.sha256(head.vector.numpy().data).digest()
+        elif needed and not left_to_base:
             raise _unclear(checkpoint, layers, unused)
-        key = hashlib.sha256(head.vector.numpy().data).digest() if entry in found else b""
+        else:
+            classes, key = None, b""
+        stated.append(stated_labels(checkpoint, classes))
         by_head.setdefault(key, []).append(entry)
     if unused:
         raise unknown("layer", unused[0], list(offered)[:50])
-    for entry, layer in spares[:1]:
+    if spares:
+        entry, layer = spares[0]
         warnings.warn(
             f"{len(spares)} checkpoint(s), such as {entry.file}, hold a second set of weights. The "
             f"plain ones were taken. For the others, give --layer {layer} (layer= in Python).",
             stacklevel=3,
         )
     for alike in by_head.values():
-        _refuse_copies(alike)
-    found = _in_one_order(found, stated)
-    return [found.get(entry) for entry in entries]
+        if len(alike) > 1:
+            _refuse_copies(alike)
+    found = _with_equal_classes(found, stated)
+    orders = aligned(stated, [entry.path for entry in entries])
+    in_order = [
+        found[entry].reordered(order) if entry in found else None
+        for entry, order in zip(entries, orders, strict=True)
+    ]
+    return in_order, orders
 
 
-def _in_one_order(found: dict[Entry, Head], stated: list[list[str] | None]) -> dict[Entry, Head]:
+def _with_equal_classes(
+    found: dict[Entry, Head], stated: list[list[str] | None]
+) -> dict[Entry, Head]:
     if len({head.classes for head in found.values()}) > 1 or len({str(s) for s in stated}) > 1:
         found = {entry: head.widened() for entry, head in found.items()}
     for (other, its), (entry, head) in pairwise(found.items()):
@@ -103,16 +118,15 @@ def _in_one_order(found: dict[Entry, Head], stated: list[list[str] | None]) -> d
                 f"has {its.classes} (in {its.layer}). A team must share its classes: remove "
                 "the odd models, or name the right layer with --layer (layer= in Python)."
             )
-    orders = aligned(stated, [entry.path for entry in found])
-    return {
-        entry: found[entry].reordered(order) for entry, order in zip(found, orders, strict=True)
-    }
+    return found
 
 
 def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
     """The model's own shapes. A loss's class weights would pass for a layer after the last."""
-    shapes = plain_shapes(checkpoint.shapes).items()
-    return {key: shape for key, shape in shapes if len(shape) > 1 or not LOSS.search(key)}
+    shapes = plain_shapes(checkpoint.shapes)
+    if adapters.is_adapter(checkpoint.path):
+        shapes = adapters.whole_layers(checkpoint.path, shapes)
+    return {key: shape for key, shape in shapes.items() if len(shape) > 1 or not LOSS.search(key)}
 
 
 def _read(checkpoint: Checkpoint, layer: str, models: int) -> Head:
@@ -156,7 +170,7 @@ def _unclear(checkpoint: Checkpoint, layers: list[str], unused: list[str]) -> In
 def _refuse_copies(alike: list[Entry]) -> None:
     """Only models with the same last layer have to be read in full to be told apart."""
     seen: dict[bytes, Entry] = {}
-    for entry in alike if len(alike) > 1 else []:
+    for entry in alike:
         original = seen.setdefault(Checkpoint(entry.path).digest(), entry)
         if original is not entry:
             raise InputError(

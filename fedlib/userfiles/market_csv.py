@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +24,8 @@ class Entry(NamedTuple):
     """One model of a market."""
 
     file: str  # as it is listed
-    path: Path
+    listed: Path  # that file or folder
+    path: Path  # the file of its weights
     score: float  # 0..1
     size: int
     architecture: str
@@ -39,23 +41,21 @@ def read_market_csv(market: Path) -> list[Entry]:
         )
     cells, delimiter = read_cells(source, REQUIRED, MAX_BYTES, short_rows=True)
     rows = cells.rename(columns=heading)
-    for name in (name for name in COLUMNS if list(rows).count(name) > 1):
-        raise InputError(f"{source} has two columns called {name}. Remove one.")
+    for name in COLUMNS:
+        if list(rows).count(name) > 1:
+            raise InputError(f"{source} has two columns called {name}. Remove one.")
     if len(rows) > MAX_MODELS:
         raise InputError(f"{source} lists more than the limit of {MAX_MODELS:,} models. Split it.")
     if rows.empty:
         raise InputError(f"{source} lists no models. Add a row for each checkpoint.")
-    places = [
-        f"{source}, row {line}" + f" ({file:.200})" * bool(file)
-        for line, file in rows["file"].items()
-    ]
-    # The scores show whether this file's "1.000" is one or a thousand.
-    marks = set("".join(rows["score"])) & set(".,")
-    mark = marks.pop() if len(marks) == 1 else "." if delimiter == "," else None
-    paths, sizes, seen = [], [], dict[Path, object]()
+    places = [_place(source, line, file) for line, file in rows["file"].items()]
+    mark = _decimal_mark(rows["score"], delimiter)
+    listed, paths, sizes, seen = [], [], [], dict[Path, object]()
     for place, (line, row) in zip(places, rows.iterrows(), strict=True):
         with naming(place):
-            paths.append(path := _checkpoint(source.parent, row["file"]))
+            named, path = _checkpoint(source.parent, row["file"])
+            listed.append(named)
+            paths.append(path)
             if (first := seen.setdefault(path.resolve(), line)) != line:
                 raise InputError(f"this checkpoint is a duplicate of row {first}. List it once.")
             sizes.append(_size(row["size"], mark))
@@ -63,7 +63,20 @@ def read_market_csv(market: Path) -> list[Entry]:
     percent = "%" in cells.columns[list(rows).index("score")]
     scores = _scores(dict(zip(places, rows["score"], strict=True)), percent)
     architectures = rows.get("architecture", [""] * len(rows))
-    return list(map(Entry, rows["file"], paths, scores, sizes, architectures))
+    return list(map(Entry, rows["file"], listed, paths, scores, sizes, architectures))
+
+
+def _place(source: Path, line: object, file: str) -> str:
+    """How a message names a row."""
+    return f"{source}, row {line} ({file:.200})" if file else f"{source}, row {line}"
+
+
+def _decimal_mark(scores: Iterable[str], delimiter: str) -> str | None:
+    """What settles whether this file's "1.000" is one or a thousand, if anything does."""
+    marks = set("".join(scores)) & set(".,")
+    if len(marks) == 1:
+        return marks.pop()
+    return "." if delimiter == "," else None
 
 
 def _number(text: str, mark: str | None) -> Decimal | None:
@@ -85,10 +98,12 @@ def _scores(texts: dict[str, str], percent: bool) -> list[float]:
             percentages[place] = value.scaleb(-2)
         else:
             fractions[place] = value
-    # 0.93 beside 71% is written just as a spreadsheet's unformatted cell is. 0.9 may be 0.9%.
+    # Beside 71%, which is 0.71, a bare 0.93 has as many decimals: it is a cell that lacks the
+    # percent format. A bare 0.9 has not, and may mean 0.9%.
     signed = all(texts[place].endswith("%") for place in percentages)
     for place, value in fractions.items():
-        if value and not (signed and all(map(value.same_quantum, percentages.values()))):
+        unformatted = signed and all(map(value.same_quantum, percentages.values()))
+        if value and not unformatted:
             raise InputError(
                 f"{place}: other scores are percentages, so {value} is unclear. Write {value}% or "
                 f"{value.scaleb(2):f}%."
@@ -109,7 +124,8 @@ def _size(text: str, mark: str | None) -> int:
     return int(value)
 
 
-def _checkpoint(market: Path, name: str) -> Path:
+def _checkpoint(market: Path, name: str) -> tuple[Path, Path]:
+    """The file or folder that a row names, and the file of its weights."""
     if not name:
         raise InputError("the file is blank. Name the checkpoint, or remove the row.")
     # Windows writes backslashes, and macOS splits accents from their letters.
@@ -118,9 +134,9 @@ def _checkpoint(market: Path, name: str) -> Path:
     for spelling in (name, slashed, *accents):
         try:
             if (path := market / spelling).is_file():
-                return path
+                return path, path
             if path.is_dir():
-                return _only_weights(path)
+                return path, _only_weights(path)
         except OSError:
             break
     raise InputError(f"this checkpoint is missing from {market}. Put it there, or remove the row.")
