@@ -39,6 +39,7 @@ class Layout:
         layers: The place of each module's own trainable tensors (its weight and bias).
         norm: Marks everything that belongs to a BatchNorm module, whatever it is named.
         counters: Marks the integer buffers.
+        constants: The module's tensors that its state dict leaves out, which all clients share.
     """
 
     def __init__(self, module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
@@ -48,6 +49,12 @@ class Layout:
         tensors = self.template.state_dict(keep_vars=True)
         first: dict[int, str] = {}
         self.owner = {key: first.setdefault(id(tensor), key) for key, tensor in tensors.items()}
+        self.constants = {
+            key: tensor
+            for named in (self.template.named_parameters, self.template.named_buffers)
+            for key, tensor in named(remove_duplicate=False)
+            if key not in tensors
+        }
         self.shapes = {key: tensor.shape for key, tensor in tensors.items()}
         self.dtypes = {key: tensor.dtype for key, tensor in tensors.items()}
         self.trainable = [key for key in first.values() if tensors[key].requires_grad]

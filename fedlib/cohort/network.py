@@ -76,9 +76,14 @@ class Network(Layout):
     def fused(self) -> bool:
         return self._stacked is not None and self._stacked.fused
 
+    @property
+    def copied_floats(self) -> int:
+        """How much of `constants` a pass copies for each client. Only a stacked one does."""
+        return sum(map(torch.numel, self.constants.values())) if self.stacked else 0
+
     def training_floats(self, batch_size: int) -> int:
         """A bound on what a client in training holds: every layer's output, and eight models."""
-        return self.activations * batch_size + 8 * self.size
+        return self.activations * batch_size + 8 * self.size + self.copied_floats
 
     def _inspect(self, probe: Tensor) -> None:
         """Run the module once, to find its head and how much memory a sample takes."""
@@ -159,7 +164,12 @@ class Network(Layout):
         """What G models make of samples [G or 1, B, ...]. Given their `batch`, it trains."""
         clients = len(tensors[self.trainable[0]])
         if self._stacked is not None:
-            logits = self._stacked(on := Pass(tensors, clients, batch, generators), x)
+            for_each = {
+                key: tensor.expand(clients, *tensor.shape).contiguous()
+                for key, tensor in self.constants.items()
+            }
+            on = Pass({**for_each, **tensors}, clients, batch, generators)
+            logits = self._stacked(on, x)
             return Outputs(on.read[self.head].mT if self.head in on.read else None, logits.mT)
         self.template.train(batch is not None)
         apart = {key: tensor.unbind() for key, tensor in tensors.items()}
@@ -225,4 +235,5 @@ def cohort_size(net: Network, batch_size: int) -> int:
         return max(1, min(1024, room // 2 // each))
     if net.fused:  # most of its activations are never written
         activations //= 4
-    return max(1, min(64, _CPU_ACTIVATIONS // activations, _CPU_WEIGHTS // net.size))
+    weights = net.size + net.copied_floats
+    return max(1, min(64, _CPU_ACTIVATIONS // activations, _CPU_WEIGHTS // weights))

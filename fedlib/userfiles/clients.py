@@ -185,7 +185,7 @@ def _methods(given: Any, settings: dict[str, Any]) -> dict[str, Method]:
 def _network(
     model: str | nn.Module | None, x: Tensor, classes: int, seed: int
 ) -> tuple[Network, dict[str, Tensor]]:
-    """The network, and the masks that were kept out of its rows: infinities cannot be averaged."""
+    """The network, and the tensors that were kept out of its rows: frozen ones, and masks."""
     if model is None or isinstance(model, str):
         if not is_plugin(model) and math.prod(x.shape[2:]) > MAX_PIXELS:
             raise InputError(
@@ -197,7 +197,7 @@ def _network(
     elif not isinstance(model, nn.Module):
         raise InputError(f"model is {model!r}. Give an nn.Module itself, or a built-in one's name.")
     model = modules.usable(model, x, stream(seed, "lazy layers"))
-    constants = modules.infinite_constants(model)
+    constants = modules.constant_tensors(model)
     return Network(modules.with_constants(model, constants, saved=False), x[:1]), constants
 
 

@@ -112,7 +112,7 @@ def gives_probabilities(module: nn.Module, run: Callable[[], Tensor]) -> bool:
     return bounded(extreme(_EXTREME)) and bounded(extreme(-_EXTREME))
 
 
-def infinite_constants(module: nn.Module) -> dict[str, Tensor]:
+def constant_tensors(module: nn.Module) -> dict[str, Tensor]:
     """The tensors that no method may change or average: frozen ones, and masks of infinities."""
     masks = {
         key: tensor

@@ -179,6 +179,8 @@ def _workspace(method: Method, federation: Federation, validation: object) -> Wo
     digest = hashlib.sha256(repr(identity).encode())
     for tensor in (federation.initial, _one_step(federation), pool.x, pool.y):
         digest.update(tensor.cpu().contiguous().numpy().data)
+    for constant in net.constants.values():
+        digest.update(constant.detach().cpu().contiguous().numpy().data)
     for split in federation.splits:
         digest.update(np.concatenate([split.train, split.val]).data)
     try:

@@ -63,6 +63,7 @@ def test_training_on_a_frozen_body_is_training_on_its_features(kind):
     model = pretrained(kind)
     options = {"rounds": 2, "standardise": False}
     whole = personalize(DATA, "fedavg", model=model, **options)
+    assert whole._outcome.federation.net.stacked == (kind is Net)
     features = model.body.eval()(torch.tensor(ROWS)).numpy()
     head = personalize(DATA | {"x_train": features}, "fedavg", model=model.head, **options)
     torch.testing.assert_close(whole.model(0).head.state_dict(), head.model(0).state_dict())
@@ -113,3 +114,28 @@ def test_a_frozen_layer_that_cannot_be_held_or_holds_nan_is_refused():
     (model := pretrained()).body[0].bias[0] = torch.nan
     with pytest.raises(InputError, match=r"body\.0\.bias holds NaN"):
         personalize(DATA, "local", model=model)
+
+
+def test_a_frozen_convolution_runs_in_our_own_kernels():
+    block = nn.Conv2d(1, 6, 3, padding=1), nn.BatchNorm2d(6), nn.ReLU(), nn.MaxPool2d(2)
+    model = pretrained()
+    with drawing_from(torch.Generator().manual_seed(0)):
+        block[0].reset_parameters()
+        images = torch.randn(80, 1, 8, 8)
+    model.body = nn.Sequential(*block, nn.AdaptiveAvgPool2d(1), nn.Flatten()).requires_grad_(False)
+    options = {"rounds": 1, "standardise": False}
+    whole = personalize(DATA | {"x_train": images.numpy()}, "fedavg", model=model, **options)
+    assert whole._outcome.federation.net.fused
+    features = model.body.eval()(images).numpy()
+    head = personalize(DATA | {"x_train": features}, "fedavg", model=model.head, **options)
+    torch.testing.assert_close(whole.model(0).head.state_dict(), head.model(0).state_dict())
+
+
+def test_a_run_does_not_resume_from_one_with_other_frozen_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDLIB_CACHE", str(tmp_path / "cache"))
+    model = pretrained()
+    model.unused = nn.Parameter(torch.zeros(1), requires_grad=False)  # no gradient shows it
+    for value in (0, 1):
+        model.unused.fill_(value)
+        personalize(DATA, "fedavg", model=model, rounds=1, out=tmp_path / "out")
+    assert len(list(tmp_path.glob("cache/personalize-v*/*"))) == 2

@@ -43,8 +43,8 @@ def priors(now: Round) -> Tensor:
     bias = net.slices.get(f"{net.head}.bias" if net.head else "bias")
     if bias is None or bias.stop - bias.start != net.classes:
         raise InputError(
-            "Logit adjustment needs a last layer with a bias for each class. End the model with "
-            "an nn.Linear that has one, or choose another method."
+            "Logit adjustment needs a last layer with a trainable bias for each class. End the "
+            "model with an nn.Linear that has one, or choose another method."
         )
     labels = (federation.pool.y[federation.splits[i].train] for i in now.clients)
     counts = torch.stack([F.one_hot(y, net.classes).sum(0) for y in labels])

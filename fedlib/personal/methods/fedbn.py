@@ -35,4 +35,4 @@ class FedBN(Method):
     def note(self, federation: Federation) -> str | None:
         if federation.net.norm.any():
             return None
-        return "The model has no BatchNorm, so FedBN is FedAvg."
+        return "The model has no BatchNorm to train, so FedBN is FedAvg."
