@@ -30,6 +30,7 @@ def destroyed(x, draws):
         erased,
     ]
     way = (draws * len(ways)).long()[..., None, None, None]
+    # For each image, the mask `way == i` keeps one of the four and turns the others to zero.
     return sum(image * (way == i) for i, image in enumerate(ways))
 
 

@@ -36,10 +36,12 @@ class FedProto(Method):
     def apply(self, state, now):
         def loss(batch):
             h, logits = batch.outputs
+            # Short batches are padded, and `real` masks the padding out of the sums.
             of_class = F.one_hot(batch.y, now.net.classes).to(h) * batch.real[..., None]
             batch.state["sums"].add_((of_class.mT @ h.detach()).flatten(1))
             batch.state["counts"].add_(of_class.sum(dim=1))
             gap = (h - state["prototypes"][batch.y]).square().mean(dim=2)
+            # `known` masks out the classes that have no prototype yet.
             return cross_entropy(logits, batch.y) + self.lam * gap * state["known"][batch.y]
 
         prototypes = state["prototypes"]
@@ -59,4 +61,5 @@ class FedProto(Method):
 
     def predict(self, state, clients, outputs):
         distances = (outputs.features[:, :, None] - state["prototypes"]).square().sum(dim=3)
+        # A class that the client lacks, or that has no prototype, gets too low a logit to win.
         return -distances - 1e6 * ~(state["holds"][clients] & state["known"])[:, None]

@@ -19,13 +19,15 @@ class Blend(Method):
     pull: float = 0.3
 
     def init(self, federation):
+        # "w" is the average, and "own" has a row for each client's model.
         return {"w": federation.initial, "own": federation.for_each_client(federation.initial)}
 
     def apply(self, state, now):
+        # `now` is this round, and `now.index` lists the clients that take part in it.
         trained = now.train(self.models(state, now), sgd(self.lr))
         state["own"][now.index] = trained
         state["w"] = now.average(trained)
-        return Traffic.each_way(now, now.net.P)
+        return Traffic.each_way(now, now.net.P)  # a model's P parameters go down, and up
 
     def models(self, state, now):
         return state["own"][now.index].lerp(state["w"], min(self.pull, 1))

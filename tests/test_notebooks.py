@@ -183,6 +183,10 @@ def test_any_federation_with_a_plug_in_and_its_setting(tmp_path):
         ["noniid-lds (α = 0.1)", 4, "Blend", "Local", 0],  # with no pull it is Local
         ["rotated", 4, "Blend", "Local", 0],
     ]
+    latex = (tmp_path / "tables" / "pfedla_comparison.tex").read_text()
+    header, *rows = (line.split(" & ") for line in latex.splitlines() if line.endswith(r"\\"))
+    assert header == ["Method", r"Label skew ($\alpha$ = 0.1)", r"Rotated images \\"]
+    assert [row[0] for row in rows] == ["Blend", "Local"]
     Session(find("15"), out=tmp_path).run()  # no claim is about these, and none may stumble
     assert set(pd.read_csv(tmp_path / "tables" / "claims.csv").verdict) == {"not run"}
 

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import FixedLocator, ScalarFormatter
 from scipy import stats
 
 from fedlib.errors import InputError, unknown
@@ -19,7 +21,11 @@ from fedlib.report.tables import SETTING, setting
 
 FEWEST_SEEDS = 3
 _MOST_SEEDS = 10_000
-_LOOKS = {"holds": (PALETTE[0], "o"), "contradicted": (PALETTE[1], "X"), "undecided": ("#777", "s")}
+_LOOKS = {  # each verdict's colour and marker
+    "holds": (PALETTE[0], "o"),
+    "contradicted": (PALETTE[1], "X"),
+    "undecided": ("#777", "s"),
+}
 
 
 @dataclass(frozen=True)
@@ -53,9 +59,10 @@ class _Pairs(pd.DataFrame):
     """Its KeyError holds the missing name, even if a list of names was asked for."""
 
     def __getitem__(self, names: Any) -> Any:
-        for name in names if isinstance(names, list) else ():
-            if name not in self.columns:
-                raise KeyError(name)
+        if isinstance(names, list):
+            for name in names:
+                if name not in self.columns:
+                    raise KeyError(name)
         return super().__getitem__(names)
 
 
@@ -106,7 +113,9 @@ def gains(
 
     def chosen(names: Iterable[str] | None) -> pd.DataFrame:
         present = list(rows["method"].unique())
-        names = present if names is None else [names] if isinstance(names, str) else list(names)
+        if names is None:
+            return rows
+        names = [names] if isinstance(names, str) else list(names)
         for name in names:
             if name not in present:
                 raise unknown("method", name, present)
@@ -120,8 +129,10 @@ def gains(
 
 def verdict(low: float, high: float, margin: float = 0, below: bool = False) -> str:
     """A claim is decided only if its whole interval is on one side of the margin."""
-    if low > margin or high < margin:
-        return "holds" if (high < margin) == below else "contradicted"
+    if high < margin:
+        return "holds" if below else "contradicted"
+    if low > margin:
+        return "contradicted" if below else "holds"
     return "undecided"
 
 
@@ -147,17 +158,13 @@ def _judge(claim: Claim, table: pd.DataFrame | None, guide: Guide) -> dict[str, 
     theirs = guide.published(claim.table)
     effects, missing = _effects(claim, table)
     if missing is not None:
-        cells = pd.concat([table, theirs]).drop(columns="value").to_numpy(object).ravel()
-        known = dict.fromkeys([*cells, *guide.colours, *guide.optional])
-        if missing not in known:
-            names = [name for name in known if isinstance(name, str)]
-            raise unknown(f"name in claim {claim.id}:", missing, names)
-    printed = _effects(claim, None if theirs is None else theirs.assign(seed=0))[0]["effect"]
+        _refuse_misspelling(claim, missing, pd.concat([table, theirs]), guide)
     by_seed = effects.groupby("seed")["effect"].agg(claim.over)
     effect, low, high = interval(by_seed)
     if claim.exact:
         low = high = effect
-    enough, near_zero = len(by_seed) >= FEWEST_SEEDS, low > -1 and high < 1
+    enough = len(by_seed) >= FEWEST_SEEDS
+    near_zero = low > -1 and high < 1
     if by_seed.empty:
         outcome = "not run"
     elif claim.exact or enough:
@@ -177,7 +184,7 @@ def _judge(claim: Claim, table: pd.DataFrame | None, guide: Guide) -> dict[str, 
         "effect": effect,
         "low": low,
         "high": high,
-        "published": printed.agg(claim.over) if len(printed) else claim.published,
+        "published": _published_effect(claim, theirs),
         "p": _p_value(by_seed - claim.margin) if enough and not claim.exact else math.nan,
         "p_adjusted": math.nan,
         "family": claim.family,
@@ -191,25 +198,49 @@ def _judge(claim: Claim, table: pd.DataFrame | None, guide: Guide) -> dict[str, 
     }
 
 
+def _refuse_misspelling(claim: Claim, name: Any, tables: pd.DataFrame, guide: Guide) -> None:
+    """A name that our table lacks was either left out of this run, or is known nowhere."""
+    cells = tables.drop(columns="value").to_numpy(object).ravel()
+    known = dict.fromkeys([*cells, *guide.colours, *guide.optional])
+    if name not in known:
+        words = [word for word in known if isinstance(word, str)]
+        raise unknown(f"name in claim {claim.id}:", name, words)
+
+
+def _published_effect(claim: Claim, theirs: pd.DataFrame | None) -> Any:
+    """The same statistic on the paper's own table, or else the value that the claim gives."""
+    if theirs is None:
+        return claim.published
+    effects, _ = _effects(claim, theirs.assign(seed=0))
+    return claim.published if effects.empty else effects["effect"].agg(claim.over)
+
+
 def _p_value(excess: pd.Series) -> float:
     """The two-sided t-test that the interval stands for."""
     error = excess.sem()
-    t = abs(excess.mean()) / error if error else math.inf if excess.any() else 0
-    return 2 * stats.t.sf(t, len(excess) - 1)
+    if error == 0:  # all seeds agree, so any excess at all is certain
+        return 0.0 if excess.any() else 1.0
+    return 2 * stats.t.sf(abs(excess.mean()) / error, len(excess) - 1)
 
 
 def _agreeing(claim: Claim, effects: pd.DataFrame, outcome: str) -> str:
     """How many of the settings that were pooled reach that verdict alone."""
-    keys = [name for name in SETTING if name in effects] or np.zeros(len(effects))
-    intervals = (interval(rows["effect"]) for _, rows in effects.groupby(keys, dropna=False))
-    alone = [verdict(low, high, claim.margin, claim.below) for _, low, high in intervals]
+    keys = [name for name in SETTING if name in effects]
+    settings = [rows for _, rows in effects.groupby(keys, dropna=False)] if keys else [effects]
+    alone = []
+    for rows in settings:
+        _, low, high = interval(rows["effect"])
+        alone.append(verdict(low, high, claim.margin, claim.below))
     return f"{alone.count(outcome)} of {len(alone)}"
 
 
 def _seeds_needed(claim: Claim, by_seed: pd.Series) -> int | None:
     """How many seeds would decide it or show it negligible, if the mean and spread stayed."""
-    effect, counts = by_seed.mean(), np.arange(FEWEST_SEEDS, _MOST_SEEDS + 1)
-    room = max(abs(effect - claim.margin), 1 - abs(effect) if claim.unit == "points" else 0)
+    effect = by_seed.mean()
+    room = abs(effect - claim.margin)  # a narrower half-interval than this decides the claim
+    if claim.unit == "points":
+        room = max(room, 1 - abs(effect))  # or keeps it within one point of zero
+    counts = np.arange(FEWEST_SEEDS, _MOST_SEEDS + 1)
     enough = counts[half_width(by_seed.std(), counts) < room]
     return int(enough[0]) if len(enough) else None
 
@@ -226,34 +257,51 @@ def _effects(claim: Claim, table: pd.DataFrame | None) -> tuple[pd.DataFrame, An
 
 
 def forest(rows: pd.DataFrame) -> Figure:
-    """Every effect with its interval, its margin and the published effect."""
-    fig, (ax,) = panels(1, figsize=(10, 1.2 + 0.21 * len(rows)))
-    rows = rows.reset_index(drop=True)
-    ax.set_xscale("symlog", linthresh=2, linscale=1.2)
+    """Every effect with its interval, margin and published effect, in a panel for each unit."""
+    by_unit = [part for _, part in rows.groupby("unit", sort=False)] or [rows]
+    heights = [max(1, len(part)) for part in by_unit]
+    size = (10, 0.6 + 0.55 * len(by_unit) + 0.21 * len(rows))
+    fig, axes = panels(len(by_unit), columns=1, figsize=size, height_ratios=heights)
+    for ax, part in zip(axes, by_unit, strict=True):
+        _draw_claims(ax, part.reset_index(drop=True))
+
+    # The claims are aligned on their left, so they must start the widest one's width from the plot.
+    labels = [label for ax in axes for label in ax.get_yticklabels()]
+    pixels = max((label.get_window_extent().width for label in labels), default=0)
+    for ax in axes:
+        ax.tick_params(axis="y", length=0, pad=pixels * 72 / fig.dpi + 8)  # a pad is in 1/72 inch
+    fig.legend(*axes[0].get_legend_handles_labels(), loc="outside upper right", ncols=5)
+    return fig
+
+
+def _draw_claims(ax: Axes, rows: pd.DataFrame) -> None:
+    """A line for each of these claims, which share their unit."""
+    unit = next(iter(rows["unit"]), "points")
+    if unit == "points":  # most of these are near zero, and a few are huge
+        ax.set_xscale("symlog", linthresh=2, linscale=1.2)
+        ticks = [-100, -10, -2, -1, 0, 1, 2, 10, 100]
+        ax.xaxis.set_major_locator(FixedLocator(ticks))
+        ax.xaxis.set_major_formatter(ScalarFormatter())
+        ax.set_xlabel("Effect (percentage points; linear to ±2, then logarithmic)")
+    else:
+        ax.set_xlabel(plain(f"Effect ({unit})"))
+
     ax.axvline(0, color="#ccc", linewidth=0.8)
     for name, (color, marker) in _LOOKS.items():
         part = rows[rows["verdict"] == name]
         ax.hlines(part.index, part["low"], part["high"], color=color, linewidth=1.2)
         ax.plot(part["effect"], part.index, marker, color=color, markersize=5, label=name)
-    ax.plot(rows["margin"], rows.index, "|", color="black", markersize=9, label="margin")
-    hollow: Any = {"markerfacecolor": "none", "color": "black", "markersize": 5}
-    ax.plot(rows["published"], rows.index, "D", label="published", **hollow)
-    labels = [
-        f"{row.id}  {textwrap.shorten(str(row.claim), 72)}"
-        + ("" if row.unit == "points" else f" [{row.unit}]")
-        + (" (not run)" if row.verdict == "not run" else "")
-        for row in rows.itertuples()
-    ]
-    ax.set_yticks(rows.index, map(plain, labels), fontsize=8, ha="left")
-    widest = max((label.get_window_extent().width for label in ax.get_yticklabels()), default=0)
-    ax.tick_params(axis="y", length=0, pad=widest * 72 / fig.dpi + 8)  # pixels to points
+    ax.plot(rows["margin"], rows.index, "k|", markersize=9, label="margin")
+    ax.plot(rows["published"], rows.index, "kD", fillstyle="none", markersize=5, label="published")
+
+    labels = []
+    for row in rows.itertuples():
+        label = f"{row.id}  {textwrap.shorten(str(row.claim), 72)}"
+        if row.verdict == "not run":
+            label += " (not run)"
+        labels.append(plain(label))
+    ax.set_yticks(rows.index, labels, fontsize=8, ha="left")
     for y in rows.index[::2]:
         ax.axhspan(y - 0.5, y + 0.5, color="#f4f4f4", zorder=0, linewidth=0)
-    limits = ax.get_xlim()
-    ticks = [sign * size for size in (1, 10, 100, 1000) for sign in (-1, 1)] + [0]
-    ax.set_xticks(ticks, [f"{tick:g}".replace("-", "−") for tick in ticks])
-    ax.set(xlim=limits, ylim=(len(rows) - 0.5, -0.5))
-    ax.set_xlabel("Effect, in points unless marked (linear to ±2, then logarithmic)")
+    ax.set_ylim(max(1, len(rows)) - 0.5, -0.5)
     ax.spines["left"].set_visible(False)
-    fig.legend(loc="outside upper right", ncols=5)
-    return fig

@@ -12,10 +12,13 @@ def interval(values: Iterable[float]) -> tuple[float, float, float]:
     """The mean and its 95% Student's t interval, whose ends are NaN for a single value."""
     sample = np.array(list(values), dtype=float)
     sample = sample[~np.isnan(sample)]
-    if len(sample) < 2:
-        return float(sample[0]) if len(sample) else nan, nan, nan
+    if len(sample) == 0:
+        return nan, nan, nan
+    if len(sample) == 1:
+        return float(sample[0]), nan, nan
     with np.errstate(invalid="ignore"):  # an infinite value has no spread
-        mean, half = float(sample.mean()), float(half_width(sample.std(ddof=1), len(sample)))
+        mean = float(sample.mean())
+        half = float(half_width(sample.std(ddof=1), len(sample)))
     return mean, mean - half, mean + half
 
 

@@ -6,7 +6,6 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -18,21 +17,32 @@ from fedlib.report.intervals import interval
 
 FORMAT = 1
 SETTING = ("dataset", "model", "partition", "clients", "m", "K")  # the columns that say what ran
-_MEASURED = ("pct", "points", "correlation")  # no counts, even when they happen to be whole
+# A metric whose name ends like this is no count, even when its values happen to be whole.
+_MEASURED = ("pct", "points", "correlation")
+_MOST_LISTED = 8  # a caption gives more numbers than this as a range
 
 
 def setting(frame: pd.DataFrame) -> str:
     """The dataset, model, m, K and seeds that a frame's rows really used, for a caption."""
-    prefixes = {"dataset": "", "model": "", "clients": "clients = ", "m": "m = ", "K": "K = "}
+    prefixes = {
+        "dataset": "",
+        "model": "",
+        "clients": "clients = ",
+        "m": "m = ",
+        "K": "K = ",
+        "seed": "seeds ",
+    }
     parts = []
-    for column, prefix in (prefixes | {"seed": "seeds "}).items():
-        values = sorted(frame[column].dropna().unique()) if column in frame else []
+    for column, prefix in prefixes.items():
+        if column not in frame:
+            continue
+        values = [_label(value) for value in sorted(frame[column].dropna().unique())]
         if column == "seed" and len(values) == 1:
             prefix = "seed "
-        if len(values) > 8 and prefix:
-            parts.append(f"{prefix}{_label(values[0])} to {_label(values[-1])}")
-        elif len(values):
-            parts.append(prefix + ", ".join(map(_label, values)))
+        if len(values) > _MOST_LISTED and column not in ("dataset", "model"):
+            parts.append(f"{prefix}{values[0]} to {values[-1]}")
+        elif values:
+            parts.append(prefix + ", ".join(values))
     return "; ".join(parts)
 
 
@@ -66,10 +76,12 @@ class Table:
     ) -> "Table":
         """Pivot a tidy frame. Without `rows`, its `columns` are printed as they are."""
         across = [columns] if isinstance(columns, str) else list(columns or ())
-        names = map(str, [*tidy.columns, *tidy.get("metric", pd.Series()).unique()])
-        words = {name: guide.words.get(name) or _in_words(name) for name in names}
+        metrics = tidy["metric"].unique() if "metric" in tidy else []
+        names = [str(name) for name in [*tidy.columns, *metrics]]
+        words = {name: name_in_words(name, guide.words) for name in names}
         if rows is None or "value" not in tidy:
-            tidy = tidy[across] if across and rows is None else tidy
+            if across and rows is None:
+                tidy = tidy[across]
             shown = tidy.astype(object).itertuples(index=False)
             body = [[_cell(value, digits) for value in row] for row in shown]
             return cls([str(name) for name in tidy], body, len(tidy.columns), caption, id, words)
@@ -82,10 +94,12 @@ class Table:
         bold = []
         for keys, group in tidy.groupby(down + across, sort=False, dropna=False):
             labels = [_label(key) for key in keys]
-            row, heads = tuple(labels[: len(down)]), labels[len(down) :]
-            column = " ".join(filter(None, heads)) or "value"
+            row = tuple(labels[: len(down)])
+            heads = labels[len(down) :]
+            column = " ".join(head for head in heads if head) or "value"
             cells.setdefault(row, {})[column] = _summary(group, digits)
-            words[column] = ", ".join(map(partial(_heading, words), across, heads)) or "Value"
+            headings = [_heading(words, *pair) for pair in zip(across, heads, strict=True)]
+            words[column] = ", ".join(headings) or "Value"
             if tuple(labels) in winners:
                 bold.append((row, column))
         header = list(dict.fromkeys(column for row in cells.values() for column in row))
@@ -94,9 +108,8 @@ class Table:
         if any(" ± " in cell for row in body for cell in row):
             caption += " Mean ± half the 95% interval over seeds."
         if best:
-            bounds = "".join(
-                f", {name} aside" for name in guide.bounds if name in {*tidy["method"]}
-            )
+            present = set(tidy["method"])
+            bounds = "".join(f", {name} aside" for name in guide.bounds if name in present)
             caption += f" Bold marks the best mean{bounds}."
         return cls(down + header, body, len(down), caption, id, words, best)
 
@@ -113,13 +126,13 @@ class Table:
 
     def in_words(self) -> "Table":
         """The same table, with words for the names of its columns and metrics."""
-        body = [
-            [self.words.get(cell, cell) if name == "metric" else cell for name, cell in named]
-            for named in (zip(self.header, row, strict=True) for row in self.body)
-        ]
-        return replace(
-            self, header=[self.words.get(n, n) for n in self.header], body=body, words={}
-        )
+        header = [self.words.get(name, name) for name in self.header]
+        body = [list(row) for row in self.body]
+        if "metric" in self.header:
+            at = self.header.index("metric")
+            for row in body:
+                row[at] = self.words.get(row[at], row[at])
+        return replace(self, header=header, body=body, words={})
 
     def files(self) -> dict[str, bytes]:
         """What a results folder keeps of it, by path. The page reads the cells from the JSON."""
@@ -151,8 +164,14 @@ class Table:
             rf"\centering\caption{{{markup.latex(self.caption)}}}\label{{tab:{self.id}}}",
             r"\begin{adjustbox}{max width=\linewidth,max totalheight=0.85\textheight}",
             rf"\begin{{tabular}}{{{alignment}}}",
-            *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
-            *(r"\end{tabular}", r"\end{adjustbox}", r"\end{table}"),
+            r"\toprule",
+            header,
+            r"\midrule",
+            *body,
+            r"\bottomrule",
+            r"\end{tabular}",
+            r"\end{adjustbox}",
+            r"\end{table}",
         ]
         return "\n".join(lines) + "\n"
 
@@ -169,8 +188,13 @@ class Table:
         return pd.DataFrame(self.body, columns=self.header).to_string(index=False)
 
 
-def _in_words(name: str) -> str:
-    """`worst_tenth_pct` is "Worst tenth (%)". A symbol, such as m, stays as it is."""
+def name_in_words(name: str, words: Mapping[str, str]) -> str:
+    """The given words for a name, or else its own: `worst_tenth_pct` is "Worst tenth (%)".
+
+    A symbol, such as m, stays as it is.
+    """
+    if name in words:
+        return words[name]
     text = re.sub("_pct$", " (%)", name).replace("_", " ")
     return text[0].upper() + text[1:] if len(text) > 1 else text
 
@@ -179,7 +203,8 @@ def _heading(words: Mapping[str, str], name: str, label: str) -> str:
     """A column's heading, for one value of the column `name` that was pivoted."""
     if name == "metric":
         return words.get(label, label)
-    return f"{name} = {label}" if re.fullmatch(r"[\d.e+-]+", label) else label
+    is_number = re.fullmatch(r"[\d.e+-]+", label)  # which would say nothing without its name
+    return f"{name} = {label}" if is_number else label
 
 
 def _winners(tidy: pd.DataFrame, keys: list[str], guide: Guide) -> set[tuple[str, ...]]:
@@ -187,13 +212,20 @@ def _winners(tidy: pd.DataFrame, keys: list[str], guide: Guide) -> set[tuple[str
     if "method" not in keys or "metric" not in tidy:
         return set()
     rivals = tidy[tidy["metric"].isin(list(guide.best)) & ~tidy["method"].isin(guide.bounds)]
-    signs = rivals["metric"].map(guide.best).map({"max": 1, "min": -1}).astype(float)
-    names = [rivals[key].map(_label) for key in keys]
+    values = rivals["value"].astype(float)
+    lower_is_better = rivals["metric"].map(guide.best) == "min"
+    values = values.mask(lower_is_better, -values)
     # Rounded, so that equal means tie even when their values were read from a CSV.
-    means = (signs * rivals["value"]).astype(float).groupby(names).mean().round(6).reset_index()
+    means = values.groupby([rivals[key].map(_label) for key in keys]).mean().round(6).reset_index()
     scores = means.iloc[:, -1]
-    contests = scores.groupby([means[key] for key in keys if key != "method"] or [0] * len(means))
-    won = (scores == contests.transform("max")) & (contests.transform("nunique") > 1)
+
+    # Cells compete if they differ only in their method.
+    contest_of = [means[key] for key in keys if key != "method"]
+    if not contest_of:
+        contest_of = [pd.Series("the only one", means.index)]
+    contests = scores.groupby(contest_of)
+    is_highest = scores == contests.transform("max")
+    won = is_highest & (contests.transform("nunique") > 1)  # if all are equal, none has won
     return set(means.loc[won, keys].itertuples(index=False, name=None))
 
 
@@ -202,8 +234,10 @@ def _with_varying_settings(tidy: pd.DataFrame, down: list[str], across: list[str
     extra: list[str] = []
     for name in (*SETTING, "metric"):
         keys = [*extra, *down, *across, "seed"]
-        if name in tidy and name not in keys:
-            extra += [name] * int(tidy.groupby(keys, dropna=False)[name].nunique().max() > 1)
+        if name not in tidy or name in keys:
+            continue
+        if tidy.groupby(keys, dropna=False)[name].nunique().max() > 1:
+            extra.append(name)
     return extra + down
 
 
@@ -214,30 +248,44 @@ def _published_values(tidy: pd.DataFrame, theirs: pd.DataFrame | None) -> list[A
     keys = [name for name in theirs if name != "value" and theirs[name].notna().all()]
     if any(name not in tidy for name in keys):
         return [math.nan] * len(tidy)
-    values = dict(zip(map(tuple, theirs[keys].map(_label).values), theirs["value"], strict=True))
-    return [values.get(tuple(row), math.nan) for row in tidy[keys].map(_label).values]
+
+    def settings_of(frame: pd.DataFrame) -> list[tuple[str, ...]]:
+        return [tuple(row) for row in frame[keys].map(_label).values]
+
+    values = dict(zip(settings_of(theirs), theirs["value"], strict=True))
+    return [values.get(row, math.nan) for row in settings_of(tidy)]
 
 
 def _summary(group: pd.DataFrame, digits: int) -> str:
+    """One cell's text: its mean over seeds, with any interval and published value."""
     values = group["value"].dropna()
     if values.empty:
         return "n/a"
-    several = "metric" not in group and group["seed"].nunique() == 1  # a list, not measurements
-    if several or not all(isinstance(value, Real) for value in values):
+    is_list = "metric" not in group and group["seed"].nunique() == 1  # such as the m of Table 5
+    if is_list or not all(isinstance(value, Real) for value in values):
         return ", ".join(dict.fromkeys(_cell(value, digits) for value in values))
+
     mean, low, _ = interval(values.astype(float).groupby(group["seed"], dropna=False).mean())
-    counted = (values % 1 == 0).all() and not str(group.iloc[0].get("metric")).endswith(_MEASURED)
-    places = 0 if counted and float(mean).is_integer() else digits
-    spread = not math.isnan(low) and (places or low != mean)
-    text = _numbers(places, mean, mean - low) if spread else _numbers(places, mean)
+    is_measured = str(group.iloc[0].get("metric")).endswith(_MEASURED)
+    is_count = (values % 1 == 0).all() and not is_measured
+    places = 0 if is_count and float(mean).is_integer() else digits
+    one_seed = math.isnan(low)
+    same_whole_number = places == 0 and low == mean
+    if one_seed or same_whole_number:
+        text = _numbers(places, mean)
+    else:
+        text = _numbers(places, mean, mean - low)
     theirs = group["published"].dropna()
     return text if theirs.empty else f"{text} (published {theirs.iloc[0]:.7g})"
 
 
 def _numbers(digits: int, *values: float) -> str:
     """A value, or a mean ± its spread: to `digits` places, unless only zeros would be left."""
-    tiny = digits > 0 and 1e-12 < max(map(abs, values)) < 10.0**-digits / 2
-    return " ± ".join(f"{value:.2g}" if tiny else f"{value:z.{digits}f}" for value in values)
+    largest = max(abs(value) for value in values)
+    rounds_to_zero = digits > 0 and largest < 10.0**-digits / 2
+    if rounds_to_zero and largest > 1e-12:  # anything smaller is the arithmetic's own error
+        return " ± ".join(f"{value:.2g}" for value in values)
+    return " ± ".join(f"{value:z.{digits}f}" for value in values)
 
 
 def _cell(value: Any, digits: int) -> str:
@@ -246,7 +294,7 @@ def _cell(value: Any, digits: int) -> str:
 
 
 def _label(value: Any) -> str:
-    if pd.isna(value) is True:
+    if pd.isna(value) is True:  # for a list, isna gives an array
         return ""
     is_number = isinstance(value, Real) and not isinstance(value, bool)
     return f"{float(value):.10g}" if is_number else str(value)

@@ -116,3 +116,12 @@ def test_a_claims_text_ends_just_before_the_plot(text):
     label = ax.get_yticklabels()[0].get_window_extent()
     assert label.x0 >= 0
     assert 0 < ax.get_window_extent().x0 - label.x1 < figure.dpi / 4
+
+
+def test_each_unit_has_its_own_axis():
+    units = {"A": "points", "B": "ranks", "C": "points"}
+    claims = [Claim(id, "", "", "absent", gap("A", "B"), unit=unit) for id, unit in units.items()]
+    points, ranks = forest(judged(claims, {})).axes
+    assert [label.get_text()[0] for label in points.get_yticklabels()] == ["A", "C"]
+    assert [label.get_text()[0] for label in ranks.get_yticklabels()] == ["B"]
+    assert "points" in points.get_xlabel() and ranks.get_xlabel() == "Effect (ranks)"

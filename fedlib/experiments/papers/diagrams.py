@@ -19,27 +19,34 @@ _CLASSES = 10
 
 def draw_stacking(ax: Axes, groups: pd.DataFrame) -> None:
     """DeDES's Figure 2, from each architecture's `models`, `values` and `reduced` width."""
-    total, d = groups["models"].sum(), groups["reduced"].iloc[0]
+    total, reduced = groups["models"].sum(), groups["reduced"].iloc[0]
+    grouped_at, reduced_at, stacked_at = 0.0, 2.0, 3.5  # the left edges of the three steps
+
+    def width_of(values: int) -> float:
+        return max(0.55, 1.5 * values / groups["values"].max())  # never too narrow for its text
+
+    def block(left: float, top: float, width: float, height: float, colour: str, text: str) -> None:
+        ax.add_patch(Rectangle((left, top), width, height, fc=colour, alpha=0.4))
+        ax.text(left + width / 2, top + height / 2, text, ha="center", va="center", size=8)
+
+    def arrow(tail: tuple[float, float], head: tuple[float, float]) -> None:
+        ax.annotate("", head, tail, arrowprops={"arrowstyle": "->", "color": "0.3"})
+
     top = 0.0
     for i, (name, models, values) in enumerate(groups[["architecture", "models", "values"]].values):
-        height, gap = models / total, 0.08 * (i - (len(groups) - 1) / 2)
-        wide, narrow = (max(0.55, 1.5 * n / groups["values"].max()) for n in (values, d))
-        blocks = [
-            (0, gap, wide, f"{plain(name)}\n{models:,} × {values:,}"),
-            (2.0, gap, narrow, f"{models:,} × {d:,}"),
-            (3.5, 0, narrow, ""),
-        ]
-        for left, shift, width, text in blocks:
-            ax.add_patch(Rectangle((left, top + shift), width, height, fc=PALETTE[i], alpha=0.4))
-            ax.text(
-                left + width / 2, top + shift + height / 2, text, ha="center", va="center", size=8
-            )
+        height = models / total
+        gap = 0.08 * (i - (len(groups) - 1) / 2)  # the groups lie apart until they are stacked
+        wide, narrow = width_of(values), width_of(reduced)
+        text = f"{plain(name)}\n{models:,} × {values:,}"
+        block(grouped_at, top + gap, wide, height, PALETTE[i], text)
+        block(reduced_at, top + gap, narrow, height, PALETTE[i], f"{models:,} × {reduced:,}")
+        block(stacked_at, top, narrow, height, PALETTE[i], "")
         middle = top + height / 2
-        for start, end in [((wide, gap), (2.0, gap)), ((2.0 + narrow, gap), (3.5, 0))]:
-            head, tail = ((x, middle + shift) for x, shift in (end, start))
-            ax.annotate("", head, tail, arrowprops={"arrowstyle": "->", "color": "0.3"})
+        arrow((grouped_at + wide, middle + gap), (reduced_at, middle + gap))
+        arrow((reduced_at + narrow, middle + gap), (stacked_at, middle))
         top += height
-    for left, step in [(0, "Group"), (2.0, "Reduce"), (3.5, f"Stack: {total:,} × {d:,}")]:
+    stack = f"Stack: {total:,} × {reduced:,}"
+    for left, step in [(grouped_at, "Group"), (reduced_at, "Reduce"), (stacked_at, stack)]:
         ax.text(left, -0.06 - 0.04 * len(groups), step, size=9)
     ax.set(xlim=(-0.05, 4.6), ylim=(1.05 + 0.04 * len(groups), -0.2 - 0.04 * len(groups)))
     ax.axis("off")
@@ -48,13 +55,19 @@ def draw_stacking(ax: Axes, groups: pd.DataFrame) -> None:
 def hypernetwork_parts(module: Hypernetwork, layers: Sequence[str]) -> pd.DataFrame:
     """The module's linear layers, with each head named after the layer that it weighs."""
     trunk = [part for part in module.trunk if isinstance(part, nn.Linear)]
-    named: list[tuple[str, str, Any]] = [
-        *(("trunk", str(number), part) for number, part in enumerate(trunk, start=1)),
-        *(("head", name, part) for name, part in zip(layers, module.heads, strict=True)),
-    ]
+    named: list[tuple[str, str, Any]] = []
+    for number, linear in enumerate(trunk, start=1):
+        named.append(("trunk", str(number), linear))
+    for name, head in zip(layers, module.heads, strict=True):
+        named.append(("head", name, head))
     return pd.DataFrame(
-        {"part": kind, "name": name, "inputs": part.in_features, "outputs": part.out_features}
-        | {"parameters": sum(parameter.numel() for parameter in part.parameters())}
+        {
+            "part": kind,
+            "name": name,
+            "inputs": part.in_features,
+            "outputs": part.out_features,
+            "parameters": sum(parameter.numel() for parameter in part.parameters()),
+        }
         for kind, name, part in named
     )
 
@@ -102,9 +115,11 @@ def draw_gallery(
     sheet = np.ones((len(rows), height + 1, classes, width + 1, 3))
     plotted = []
     for row, (name, (images, labels)) in enumerate(rows.items()):
-        for label, image in dict(zip(labels.tolist(), images, strict=True)).items():
+        last_of_class = dict(zip(labels.tolist(), images, strict=True))
+        for label, image in last_of_class.items():
             if label < classes:
-                pixels = image[: 3 if channels == 3 else 1].transpose(1, 2, 0)
+                shown = image if channels == 3 else image[:1]  # in colour, or one channel in grey
+                pixels = shown.transpose(1, 2, 0)
                 sheet[row, :height, label, :width] = pixels.clip(0, 1)
                 plotted.append({"images": name, "class": label, "mean_pixel": image.mean()})
     fig, (ax,) = panels(1, figsize=(1.2 + 0.7 * classes, 0.4 + 0.7 * len(rows)))

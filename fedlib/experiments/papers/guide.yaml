@@ -107,6 +107,18 @@ words:
   tau: τ
   p_low: Low quantile
   p_high: High quantile
+  # The parameters of a sweep, as its sweep.csv names them.
+  param_K: Models in the team, K
+  param_alpha: Evenness α
+  param_epochs: Local epochs
+  param_heatmap_rate: Hypernetwork rate
+  param_lr: Learning rate
+  param_m: Clients, m
+  param_participation: Share of clients in a round
+  param_s: Filter's factor s
+  param_samples: Samples per client
+  param_tau: Size threshold τ
+  param_train: Training images per client
 
 best:
   accuracy_pct: max
@@ -126,14 +138,15 @@ colours:
   DeDES (2022): "#EE9966"
   CV: "#0072B2"
   DS: "#009E73"
-  RS: "#E69F00"
-  AS: "#332288"
+  RS: "#888888"
+  AS: "#000000"
   LD: "#CC79A7"
   MeanAvg: "#999933"
   Oracle: "#000000"
   DENSE: "#44AA99"
   Model Ensemble: "#332288"
   Coverage: "#882255"
+  DeDES team, our vote: "#56B4E9"
   Coverage, tempered: "#1965B0"
   Pairs, tempered: "#5289C7"
   Mean probability: "#888888"
