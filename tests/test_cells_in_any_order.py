@@ -99,7 +99,7 @@ def test_a_changed_value_is_never_passed_over(number, change, computing):
         ("13", {"K": 3}, [], "team.save(", "team"),
         ("14", {"rounds": 2}, [], "predict(models_folder", "models_folder"),
         ("16", {"rounds": 1}, [], "tune_methods(methods", "methods"),
-        ("16", {"budget": 2}, ["jobs = "], '"your_method"', "results"),
+        ("16", {"budget": 2}, ["def case_at", "jobs = "], '"your_method"', "results"),
     ],
 )
 def test_what_was_made_from_other_values_is_refused(number, change, again, stopped, old):
