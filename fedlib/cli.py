@@ -133,7 +133,8 @@ def _draw(gathered: Path) -> None:
     from fedlib.report.sweeps import draw_sweep
 
     use_style(GUIDE.colours)
-    for id, picture in draw_sweep(pd.read_csv(gathered, low_memory=False)).items():
+    rows = pd.read_csv(gathered, low_memory=False)
+    for id, picture in draw_sweep(rows, GUIDE.words).items():
         write_together((gathered.parent / name, data) for name, data in picture.files(id).items())
         click.echo(f"Drew {gathered.parent / 'figures' / id}.png", err=True)
 
