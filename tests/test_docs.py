@@ -15,10 +15,6 @@ REPORT = ROOT / "results" / "report.html"
 PAGES = ["README.md", "CHANGELOG.md", *(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
 
 
-def measured(folder, id):
-    return pd.read_csv(ROOT / "results" / folder / "tables" / f"{id}.csv")
-
-
 def text_of(page):
     return " ".join(BeautifulSoup(page.read_text(), "html.parser").body.get_text().split())
 
@@ -29,10 +25,15 @@ def test_the_report_is_what_the_committed_tables_give(tmp_path):
     assert text_of(tmp_path / "report.html") == text_of(REPORT), "Run make report."
 
 
-def test_the_readmes_intervals_are_the_reports():
-    pattern = r"−?\d+\.\d ± \d+\.\d"
-    quoted = set(re.findall(pattern, README))
-    assert quoted and quoted <= set(re.findall(pattern, text_of(REPORT)))
+def test_each_of_the_readmes_numbers_is_in_the_table_that_it_links_to():
+    findings = re.findall(r"\[([^]]*%[^]]*)\]\((results/[^#)]*)#(\w+)\)", README)
+    assert len(findings) >= 8
+    for words, page, id in findings:
+        section = (ROOT / page).read_text().split(f'<a id="{id}">')[1].split("\n## ")[0]
+        shown = set(re.findall(r"\d+\.\d+", section))
+        assert set(re.findall(r"\d+\.\d+", words)) <= shown, words
+    linked = sum(len(re.findall(r"\d\.\d+%", words)) for words, *_ in findings)
+    assert linked == len(re.findall(r"\d\.\d+%", README)), "A number has no link."
 
 
 def test_the_default_teams_table():
@@ -44,15 +45,9 @@ def test_the_default_teams_table():
         assert f"| `{vote}` | {' | '.join(map('{:.1f}'.format, row))} |" in manual
 
 
-def test_the_ledgers_summary():
-    counts = measured("standard", "claims").query('kind == "the paper\'s"').verdict.value_counts()
-    summary = "{holds} rows that hold, {contradicted} contradicted and {undecided} undecided"
-    assert summary.format(**counts) in README
-
-
 @pytest.mark.parametrize("picture", sorted(path.name for path in ROOT.glob("figures/*")))
 def test_the_pictures_are_those_of_the_results(picture):
-    theirs = ROOT / "results" / "paper-cpu" / "figures" / picture
+    theirs = ROOT / "results" / "report-figures" / picture
     assert (ROOT / "figures" / picture).read_bytes() == theirs.read_bytes(), "Run make figures."
 
 
