@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbformat
 import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
@@ -12,7 +13,7 @@ from bs4 import BeautifulSoup
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text()
 REPORT = ROOT / "results" / "report.html"
-PAGES = ["README.md", "CHANGELOG.md", *(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")])
 
 
 def text_of(page):
@@ -51,14 +52,25 @@ def test_the_pictures_are_those_of_the_results(picture):
     assert (ROOT / "figures" / picture).read_bytes() == theirs.read_bytes(), "Run make figures."
 
 
-@pytest.mark.parametrize("page", sorted(PAGES))
-def test_links_lead_to_files_and_headings(page):
-    path = ROOT / page
-    links = re.findall(r'(?:\]\(|src=")(?!https?:)([^)"#]*)#?([^)"]*)[)"]', path.read_text())
-    assert links
+def prose(path):
+    if path.suffix != ".ipynb":
+        return path.read_text()
+    cells = nbformat.read(path, 4).cells
+    return "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
+
+
+def anchors(page):
+    text = prose(page)
+    headings = re.findall(r"^#+ (.*)", text.lower(), re.MULTILINE)
+    from_headings = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+    return from_headings + re.findall(r'<a id="([^"]*)"', text)
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_to_files_and_headings(path):
+    links = re.findall(r'(?:\]\(|src=")(?!https?:)([^)"#]*)#?([^)"]*)[)"]', prose(path))
+    assert links or path.suffix == ".ipynb"
     for file, anchor in links:
         target = path.parent / file if file else path
         assert target.exists(), file
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], anchor
+        assert not anchor or anchor in anchors(target), anchor

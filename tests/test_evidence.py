@@ -23,29 +23,12 @@ def links(text):
     return re.findall(r"\]\((?!https?:)([^)#]+)#?([^)]*)\)", text)
 
 
-def anchors(page):
-    text = page.read_text()
-    headings = re.findall(r"^#+ (.*)", text.lower(), re.MULTILINE)
-    from_headings = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
-    return from_headings + re.findall(r'<a id="([^"]*)"', text)
-
-
 def table_rows(text):
     return [line for line in text.splitlines() if line.startswith("|")]
 
 
 def evidence(path):
     return [text.partition(FULL_RUN)[2] for text in prose(path) if FULL_RUN in text]
-
-
-@each_notebook
-def test_every_link_leads_to_a_file_and_a_place_in_it(path):
-    broken = []
-    for file, anchor in links("\n".join(prose(path))):
-        target = NOTEBOOKS / file
-        if not target.is_file() or (anchor and anchor not in anchors(target)):
-            broken.append(f"{file}#{anchor}")
-    assert broken == []
 
 
 @pytest.mark.parametrize(
