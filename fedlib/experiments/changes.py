@@ -136,7 +136,8 @@ class Changes:
             return []
         lines = self._lines(key)
         missed = [part.name for part in self.parts if not part.takes(key)]
-        if missed:
+        is_left_out = _in_force(self.after, key) is None  # as by `many: null`
+        if missed and not is_left_out:
             lines.append(f"  {key[-1]} does not reach {', '.join(missed)}")
         return lines
 

@@ -258,8 +258,12 @@ _SECTIONS: dict[str, Callable[[Profile], list[Part]]] = {
     "oneshot.ensembles.mixed": _most_mixed,
     "oneshot.team_sizes": partial(_markets, name="team_sizes", K="it tries its own team sizes"),
     "oneshot.timing": partial(_markets, name="timing", shared="timed_images"),
-    "oneshot.sweeps": partial(_markets, name="sweeps", m=_OWN_M, K="its K is half of each m"),
-    "oneshot.enumeration": partial(_markets, name="enumeration", m=_OWN_M, K="it has its own"),
+    "oneshot.sweeps": partial(
+        _markets, name="sweeps", m=_OWN_M, K="its team is always half of its clients"
+    ),
+    "oneshot.enumeration": partial(
+        _markets, name="enumeration", m=_OWN_M, K="it has its own team size"
+    ),
     "partitions": _partitions,
     "plug-ins.main": _plug_in_markets,
     "oneshot.coverage": _coverage,

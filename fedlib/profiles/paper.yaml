@@ -38,7 +38,9 @@ dense: {dataset: cifar10, model: [resnet50], m: 5}
 
 privacy: {m: 20, l1: [1.0e-5, 1.0e-4, 1.0e-3], l2: [0.002, 0.01, 0.05]}
 
-coverage: {K: [3, 5, 10, 20, 50], field: {m: 10}}
+coverage:
+  K: [3, 5, 10, 20, 50]
+  field: {m: 10, training: {batch_size: 64, lr: 0.01, least: 10}}
 
 personal:
   dataset: [emnist-digits, fashion-mnist, cifar10, cifar100]

@@ -106,9 +106,9 @@ class Tuning(Section):
 
 
 class PersonalSection(Section):
-    """pFedLA and its rivals. A learning rate can be written under `tuned`, `fixed`, `rates` and
-    `lr`, and within one file the first of those wins. A file that extends it, or a parameter, wins
-    over all four."""
+    """pFedLA and its rivals. A learning rate can be written in four places. Within one file,
+    `tuned` beats `fixed`, which beats `rates`, which beats `lr`. A file that extends it, or a
+    parameter, wins over all four."""
 
     dataset: tuple[str, ...] = ()
     """The datasets, each of which gets its own panel in a figure. An empty list takes the one at
@@ -235,12 +235,13 @@ class ProtocolSection(Section):
     """A client's images, of which 70% train and 30% test."""
     pool: PositiveInt = 50
     """Under one protocol all clients draw their images from one small pool, and so share some.
-    This is the pool's number of images of each class. Give the best of `pools`."""
+    This is the pool's number of images of each class. Set it to the value in `pools` that came
+    nearest to the paper."""
     pools: tuple[PositiveInt, ...] = ()
     """Values of `pool` to try, to see which comes nearest to the published accuracies."""
     larger: Annotated[int, Field(ge=6)] = 416
     """Under another protocol the clients have more data. This is their number of training images.
-    Give the best of `sizes`."""
+    Set it to the value in `sizes` that came nearest to the paper."""
     sizes: tuple[Annotated[int, Field(ge=6)], ...] = ()
     """Values of `larger` to try, to see which comes nearest to the published accuracies."""
     swapped: str | None = None

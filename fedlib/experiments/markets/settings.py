@@ -180,7 +180,7 @@ class OneshotSection(Section):
     """The markets on which notebook 06 varies the number of clients."""
     shared_oracle: bool = False
     """The Oracle is a yardstick: one model that is trained on all clients' data. `true` saves time
-    by training and testing it only under `homo`, and showing that for DeDES's four partitions."""
+    by training and testing it only under `homo`, and reusing that score for the others."""
     kernels: tuple[Kernel, ...] = ("linear", "rbf")
     """The kernels with which Figure 5 tries kernel PCA."""
     timed_images: PositiveInt = 1000
@@ -288,8 +288,8 @@ class FieldSetup(Section):
     alphas: Annotated[tuple[Positive, ...], Field(min_length=1)] = (0.1, 0.3, 0.5)
     """The values of α to try, in place of `training.alpha`. Lower is more uneven."""
     training: MarketTraining = MarketTraining(batch_size=64, lr=0.01, least=10)
-    """How these clients train. The default shown holds only if no file gives this section at all.
-    Otherwise a key that is left out has its usual default."""
+    """How these clients train. Every built-in profile sets this section, so if you extend one,
+    the keys that you leave out keep its values."""
     seed_count: SeedCount | None = None
     """Use this many seeds, counted from 0. `null` takes the seeds of the other markets."""
 
