@@ -63,7 +63,8 @@ def make_method(name: str | type[Method], **settings: Any) -> Method:
     else:
         raise InputError(
             f"{unknown('method', name, METHODS)} Name your own as file.py:Name, also before a "
-            "setting, as in file.py:Name.lr. Or define its class in a cell above the one that calls `start`."
+            "setting, as in file.py:Name.lr. Or define its class in a cell above the one that "
+            "calls `start`."
         )
     _check(kind, name)
     valid = [spec.name for spec in fields(kind)]
