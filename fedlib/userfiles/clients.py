@@ -23,7 +23,9 @@ from fedlib.personal import Federation, Method
 from fedlib.plugins import is_plugin
 from fedlib.seeds import stream
 from fedlib.userfiles import choice, export, modules, preparation, recipes, scores
+from fedlib.userfiles.copies import join_copies
 from fedlib.userfiles.personalized import Personalized
+from fedlib.userfiles.splits import Splitting, split_clients
 from fedlib.userfiles.training import MAX_ROUNDS, Outcome, train
 from fedlib.validation import Count, check
 
@@ -53,13 +55,14 @@ def personalize(
     ignore: str | Sequence[str] = (),
     category: str | Sequence[str] = (),
     number: str | Sequence[str] = (),
+    split: Splitting = "consecutive",
     **settings: Any,
 ) -> Personalized:
     """Train a model for each client.
 
     Args:
         data: An .npz file or a dict with its arrays, a CSV file or a DataFrame, or a folder of
-            site/class/image files.
+            site/class/image or site/class/subject/image files.
         method: A name from `fedlib.personal.METHODS`, `file.py:Name`, or a `Method`. Of a list, by
             default Local, FedAvg, FedAvg-FT and pFedLA, the lowest validation loss wins.
         model: A built-in architecture, by default "cnn" for images and "mlp" for rows; or your own
@@ -74,11 +77,14 @@ def personalize(
         image_size: The side that a folder's images are resized to.
         group: A table's column of subjects, whose rows stay on one side of every split.
         ignore: Columns to leave out. Those in `category` and `number` are read as such.
+        split: How a client without test samples holds some out. "consecutive" takes a run of each
+            class and keeps copies together. "random" does neither, and can flatter the models.
         settings: The methods' own, such as `lr`, which is 0.05 for all but pFedHN.
     """
     check("rounds", rounds, Count | None)
     check("image_size", image_size, Count | None)
     check("seed", seed, int)
+    check("split", split, Splitting)
     methods = _methods(METHODS if method is None else method, settings)
     validate, notes = rounds is None or len(methods) > 1, list[str]()
 
@@ -94,11 +100,13 @@ def personalize(
         data, {"label": label, "client": client, **roles}, image_size, validate
     )
     clients, source = samples.client_names, data if isinstance(data, str | Path) else "The data"
-    print(preparation.describe(samples), file=sys.stderr)
 
     # Split.
     with naming(source):
-        splits, held = preparation.split_clients(samples, seed, validate)
+        if split == "consecutive":
+            samples = join_copies(samples)
+        print(preparation.describe(samples), file=sys.stderr)
+        splits, held = split_clients(samples, seed, validate, split)
         recipe, x, doubts = recipes.fit_inputs(samples, splits, standardise)
     x = x.to(default_device())
     net, constants = _network(model, x, len(samples.class_names), seed)

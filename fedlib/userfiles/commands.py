@@ -83,13 +83,20 @@ def select(
 @click.option("--ignore", metavar="COLUMN", multiple=True, help="Leave this column out.")
 @click.option("--category", metavar="COLUMN", multiple=True, help="Read this one as categories.")
 @click.option("--number", metavar="COLUMN", multiple=True, help="Read this one as numbers.")
+@click.option(
+    "--split",
+    type=click.Choice(["consecutive", "random"]),
+    default="consecutive",
+    show_default=True,
+    help="How samples are held out. A random split can flatter the models.",
+)
 @_set_option("lr 0.03")
 def personalize(file: Path, pairs: Sequence[tuple[str, str]], **given: Any) -> None:
     """Train a model for each client of FILE, and print their scores as CSV.
 
     FILE is an .npz with x_train, y_train and client_train, and optionally x_test, y_test and
-    client_test; or a CSV table; or a folder of site/class/image files. After a stop, the same
-    command resumes.
+    client_test; or a CSV table; or a folder of site/class/image or site/class/subject/image
+    files. After a stop, the same command resumes.
     """
     from fedlib.userfiles.clients import personalize
 

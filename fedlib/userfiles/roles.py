@@ -1,20 +1,19 @@
 """What each column of a table is for. The values decide, or the user must; a name never does."""
 
-from collections.abc import Mapping
-from itertools import product
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import pandas as pd
+from tqdm import tqdm
 
-from fedlib.data.sources.samples import lookalikes, part_named
 from fedlib.errors import InputError
-from fedlib.userfiles.inputs import numbers
-from fedlib.userfiles.subjects import Evidence, evidence
+from fedlib.userfiles import subjects
+from fedlib.userfiles.copies import original_rows
+from fedlib.userfiles.kinds import IDENTIFIER, Column, counts_up, doubt_about, kind_of
+from fedlib.userfiles.subjects import Signs, signs_of
 
-MAX_CATEGORIES = 100
-_FEW = 12  # a column of 1, 2, 2a and 3 holds categories, and not mistyped numbers
-_ENOUGH = 30  # among fewer rows, a measurement may never repeat
-_IDENTIFIER = "ignored as an identifier"
+FEATURES = ("number", "category")
+_DOUBTS_SHOWN = 5
 
 
 def column_roles(
@@ -28,41 +27,52 @@ def column_roles(
 
     A role is "number", "category", "split", "group", or "ignored" with the reason.
     """
-    roles = {name: given.get(name) or _evident(words[name]) for name in words}
-    undecided = [name for name in words if not roles[name] and name != group]
-    # An id that the user leaves out still tells subjects apart.
-    candidates = undecided + [name for name in words if roles[name] == "ignored"]
-    names = candidates + [name for name in words if roles[name] in ("number", "category")]
-    ranks = np.column_stack([*(_ranks(words[name]) for name in names), y])
-    found = {name: evidence(j, ranks, clients) for j, name in enumerate(candidates)}
+    # 1. Each column gets a role from its own values.
+    columns = {name: Column(words[name], y, clients) for name in words}
+    roles = {name: given.get(name) or kind_of(columns[name]) for name in _bar(words)}
+    features = [name for name in words if roles[name] in FEATURES]
+    undecided = [name for name in features if name not in given and name != group]
+    ignored = [name for name in words if roles[name] == "ignored"]
 
-    def is_subject(name: str) -> bool:
-        nested, alike = found[name].client, 2 * found[name].features >= max(1, len(names) - 1)
-        sure = (nested or alike) if roles[name] else alike and (nested or _fractional(words[name]))
-        return sure and words[name].nunique() > _FEW
+    # 2. Copies of rows are set aside, since they would make any column look like a subject's.
+    judged = original_rows(words[features]) == np.arange(len(words))
+    ranks = pd.DataFrame({name: columns[name].ranks for name in _bar([*features, *ignored])})
 
-    settled = list(filter(is_subject, candidates))
-    if group is None and settled:
-        group = max(settled, key=lambda n: (words[n].nunique(), not _fractional(words[n])))
-        # A fraction is a measurement, even one that tells subjects apart.
-        roles[group] = roles[group] or ("number" if _fractional(words[group]) else "group")
-    elif group:
+    def signs_in(rows: np.ndarray, names: list[str]) -> dict[str, Signs]:
+        chosen = ranks[rows]
+        return {name: signs_of(name, chosen, y[rows], clients[rows]) for name in _bar(names)}
+
+    # 3. The column of subjects is the one that the user names, or else one that is evident.
+    signs: dict[str, Signs] = {}
+    if group is not None:
+        _check_repeats(columns[group])
         roles[group] = given.get(group, "group")
+    else:
+        signs = signs_in(judged, undecided + ignored)
+        group = _evident_group(columns, signs, ignored)
+        if group in undecided and not columns[group].is_fractional:
+            roles[group] = "group"
 
-    # A subject's age is in each of its rows, so judge the other columns by one row of each.
-    first, doubts = ~pd.Series(subject_numbers(words, group)).duplicated().to_numpy(), []
-    one_each = ranks[first], clients[first]
-    for j, name in enumerate(undecided):
-        alike = evidence(j, *one_each) if group else found[name]
-        try:
-            roles[name] = roles[name] or _role(words[name], first, clients, alike)
-        except InputError as error:
-            doubts.append(str(error))
+    # 4. A subject's age is in each of its rows, so the rest are judged by one row of each.
+    undecided = [name for name in undecided if name != group]
+    if group is not None:
+        judged &= ~pd.Series(subject_numbers(words, group)).duplicated().to_numpy()
+        signs = signs_in(judged, undecided)
+    doubts = []
+    for name in _bar(undecided):
+        column = columns[name].at(judged)
+        if kind_of(column) == IDENTIFIER:
+            roles[name] = IDENTIFIER
+        elif doubt := _doubt(column, roles[name], signs[name]):
+            doubts.append(doubt)
     if doubts:
-        raise InputError(" ".join(doubts[:5]))
-    for name in (name for name in undecided if roles[name] == _IDENTIFIER):
-        if group is None and words[name][words[name] != ""].duplicated().any():
-            group, roles[name] = name, "group"
+        raise InputError(" ".join(doubts[:_DOUBTS_SHOWN]))
+
+    # 5. An identifier that repeats at all, as when a few patients came twice, names subjects.
+    repeating = [name for name in words if roles[name] == IDENTIFIER and _repeats(columns[name])]
+    if group is None and repeating:
+        group = repeating[0]
+        roles[group] = "group"
     return roles, group
 
 
@@ -74,86 +84,69 @@ def subject_numbers(words: pd.DataFrame, group: str | None) -> np.ndarray:
     return pd.factorize(np.where(words[group] == "", -1 - alone, pd.factorize(words[group])[0]))[0]
 
 
-def _evident(words: pd.Series) -> str:
-    filled, parts = words[words != ""], words.map({word: part_named(word) for word in set(words)})
-    if parts.count() > len(words) / 2 and "train" in set(parts) and parts.nunique() > 1:
-        return "split"
-    if words.nunique() < 2:
-        return "ignored as constant"
-    if filled.nunique() > _FEW and filled.str.match(r"\d+([-/.])\w+\1\d+").mean() > 0.9:
-        return "ignored as dates"
-    return ""
+def _evident_group(
+    columns: Mapping[str, Column], signs: Mapping[str, Signs], ignored: list[str]
+) -> str | None:
+    """The column that tells subjects apart beyond doubt, if there is one."""
+    found = []
+    for name, its in signs.items():
+        if name in ignored:
+            evident = subjects.ignored_subjects(its)
+        elif columns[name].is_fractional:
+            # A weight of 71.35 in all of a patient's rows. It stays a feature, so nothing is lost.
+            evident = its.many_values and its.most_columns
+        else:
+            evident = subjects.surely_subjects(its)
+        if evident:
+            found.append(name)
+    if not found:
+        return None
+
+    def fitness(name: str) -> tuple[int, bool, bool]:
+        """A patient's income is as much their own as their id is, so ties go to an id."""
+        column = columns[name]
+        each_once = column.at(~column.cells.duplicated().to_numpy())
+        is_id = name in ignored or column.is_text or counts_up(each_once)
+        return len(column.words), is_id, not column.is_fractional
+
+    # The finest one is the subject, and not the age that some subjects share. But a case holds
+    # several slides, and if the user ignores its id, then that is no feature of a slide.
+    finest = max(found, key=fitness)
+    wider = [name for name in found if name in ignored and _holds(columns[name], columns[finest])]
+    return min(wider, key=lambda name: len(columns[name].words), default=finest)
 
 
-def _role(whole: pd.Series, first: np.ndarray, clients: np.ndarray, alike: Evidence) -> str:
-    """The role of a column, unless it may name subjects. `first` marks one row of each."""
-    name, role = whole.name, _kind(whole, first, clients)
-    if whole[first].nunique() > _FEW:
-        doubtful = alike.client or alike.label or alike.features > 1
-    else:  # a few values that all clients share are categories, however alike their rows are
-        doubtful = alike.client and (alike.label or alike.features > 0)
-    if doubtful and role != _IDENTIFIER and not _fractional(whole):
-        raise InputError(
-            f"Rows with the same {name} are alike, as one subject's are. Keep them on one side of "
-            f"the split with --group {name}, or make it a feature with --category {name} or "
-            f"--number {name}."
+def _holds(outer: Column, inner: Column) -> bool:
+    """Whether all rows with one value of `inner` have one value of `outer`, and not a blank."""
+    cells = outer.cells[inner.filled.cells.index]
+    return bool((cells != "").all() and cells.groupby(inner.filled.cells).nunique().max() == 1)
+
+
+def _doubt(column: Column, kind: str, signs: Signs) -> str | None:
+    name = column.cells.name
+    if doubt := doubt_about(column, kind):
+        return doubt
+    if subjects.perhaps_subjects(signs) and not column.is_fractional:
+        return (
+            f"Rows with the same {name} belong together, as one subject's do. If it names "
+            f"subjects, such as patients, keep each on one side of the split with --group {name}. "
+            f"If it is a feature, say so with --{kind} {name}."
         )
-    return role
+    return None
 
 
-def _kind(whole: pd.Series, first: np.ndarray, clients: np.ndarray) -> str:
-    """Whether a column holds numbers, categories or identifiers."""
-    name, filled = whole.name, whole[whole != ""]
-    text, many = filled[np.isnan(numbers(filled))], filled.nunique() > _FEW
-    named = whole[first & (whole != "")]
-    unique = len(named) > _FEW and (~named.duplicated(keep=False)).mean() >= 0.9
-    if text.empty:
-        values = pd.Series(numbers(whole))
-        if not many or _fractional(filled):
-            return "number"
-        # Ids may number the rows or the subjects, and may start again at each client.
-        for counted, within in product((values, values[first]), (0 * clients, clients)):
-            gaps = counted.sort_values().groupby(pd.Series(within)).diff().dropna()
-            if len(gaps) > _FEW and gaps.min() == gaps.median() == 1:
-                return _IDENTIFIER
-        steps = values.groupby(clients).diff().dropna()
-        ordered = (steps != 0).sum() > _FEW and (steps.min() >= 0 or steps.max() <= 0)
-        if ordered or (unique and len(named) >= _ENOUGH):
-            sign = "follow the order of the rows" if ordered else "hardly repeat"
-            raise InputError(
-                f"{name} holds whole numbers that {sign}, as an identifier's do. Drop it with "
-                f"--ignore {name}, keep it with --number {name}, or keep its subjects together "
-                f"with --group {name}."
-            )
-        return "number"
-    if many and (len(filled) > 2 * len(text) or text.str.match(r"[<>~-]?\d").mean() > 0.9):
+def _repeats(column: Column) -> bool:
+    return len(column.words) < len(column.filled.cells)
+
+
+def _check_repeats(group: Column) -> None:
+    name = group.cells.name
+    if not _repeats(group):
         raise InputError(
-            f"In row {text.index[0]}, {name} is {text.iloc[0]!r:.40}, which is not a plain number. "
-            f"Mend it, or say that the column holds codes with --category {name}, or drop it "
-            f"with --ignore {name}."
+            f"No two rows have the same {name}, so --group {name} would keep nothing together. "
+            f"Give a column that holds only the subject, or drop this one with --ignore {name}."
         )
-    if unique:
-        return _IDENTIFIER
-    if filled.nunique() > min(MAX_CATEGORIES, max(_FEW, len(whole) // 2)):
-        raise InputError(
-            f"{name} holds {filled.nunique():,} different texts. Say what they are with "
-            f"--category {name}, --group {name} or --ignore {name}."
-        )
-    for a, b in lookalikes(filled.unique()):
-        raise InputError(
-            f"In {name}, {a!r} and {b!r} look like one category. Spell them alike, or keep them "
-            f"apart with --category {name}."
-        )
-    return "category"
 
 
-def _fractional(words: pd.Series) -> bool:
-    values = numbers(words[words != ""])
-    return bool(not np.isnan(values).any() and (values % 1).any())
-
-
-def _ranks(words: pd.Series) -> np.ndarray:
-    """Numbers as ranks on 0..1. Texts, and ids that floats would merge, as whole numbers."""
-    values, filled = numbers(words), words.where(words != "")
-    is_text = (np.isnan(values) & filled.notna()).any() or words.str.fullmatch(r"\d{16,}").any()
-    return (filled.rank(method="dense") if is_text else pd.Series(values).rank(pct=True)).to_numpy()
+def _bar(names: Iterable[str]) -> Iterable[str]:
+    return tqdm(list(names), "Judging", leave=False, unit="column", delay=1)

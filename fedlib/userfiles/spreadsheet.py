@@ -4,7 +4,7 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -43,10 +43,13 @@ def read_cells(
     if records[-1]:  # the blank line that was added fell inside a cell
         raise InputError(f"{path}, row {start + len(records)}: a quote is never closed. Close it.")
     width = 1 + max(i for i, name in enumerate(records[0]) if name)
-    header, rows = records[0][:width], {}
+    header, repeat, rows = records[0][:width], "".join(records[0]).lower(), {}
     for row, cells in enumerate(records[1:], start + 2):
-        if not any(cells) or "".join(cells).lower() == "".join(header).lower():
-            continue
+        if any(cells) and "".join(cells).lower() != repeat:
+            rows[row] = cells
+    if not short_rows and _start_with_row_names(rows.values(), len(records[0])):
+        header, width = ["", *header], width + 1
+    for row, cells in rows.items():
         if any(cells[width:]):
             raise InputError(
                 f"{path}, row {row}: it has more cells than the header. Quote any value that holds "
@@ -60,6 +63,14 @@ def read_cells(
             )
         rows[row] = (cells + [""] * width)[:width]
     return pd.DataFrame(list(rows.values()), list(rows), header, dtype=object), delimiter
+
+
+def _start_with_row_names(rows: Collection[list[str]], columns: int) -> bool:
+    """R writes a name of its own before each row, and no cell for those in the header."""
+    if not all(len(cells) == columns + 1 for cells in rows):
+        return False
+    only_a_final_delimiter = not any(cells[-1] for cells in rows)
+    return not only_a_final_delimiter and len({cells[0] for cells in rows}) == len(rows)
 
 
 def heading(cell: str) -> str:
@@ -78,8 +89,9 @@ def _lines(path: Path, max_bytes: int) -> list[str]:
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}). Check the path.") from None
     lines = io.StringIO(text, newline=None).readlines()
-    for row in (row for row, line in enumerate(lines, 1) if "\0" in line):
-        raise InputError(f"{path}, row {row}: it holds a NUL byte. Remove it, and save as CSV.")
+    for row, line in enumerate(lines, 1):
+        if "\0" in line:
+            raise InputError(f"{path}, row {row}: it holds a NUL byte. Remove it, and save as CSV.")
     return lines
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fedlib.data.sources.samples import Samples, from_text, part_named
+from fedlib.data.sources.samples import Samples, check_subjects_whole, from_text, part_named
 from fedlib.errors import InputError, naming, unknown
 from fedlib.userfiles import inputs
 from fedlib.userfiles.roles import column_roles, subject_numbers
@@ -62,9 +62,13 @@ def read_table(source: Path | pd.DataFrame, named: Mapping[str, Sequence[str]]) 
         samples = from_text(words, "row", words.index, labels[usable], clients[usable], form, notes)
         assert samples.client is not None
         roles, group = column_roles(words, samples.y, samples.client, given, group)
+        parts = _parts(words[[name for name in words if roles[name] == "split"]])
+        if group is not None:
+            remedy = "drop the column that splits the rows with --ignore"
+            check_subjects_whole(group, words[group].to_numpy(), parts, remedy)
         return replace(
             samples,
-            part=_parts(words[[name for name in words if roles[name] == "split"]]),
+            part=parts,
             subject=subject_numbers(words, group),
             roles={name: (given | roles)[name] for name in cells},
             group=group,

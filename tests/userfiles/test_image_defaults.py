@@ -45,7 +45,9 @@ def test_the_users_own_split_is_kept_and_predict_agrees(tmp_path, layout, capsys
 @pytest.mark.parametrize(
     ("layout", "parts", "message"),
     [
-        ("{site}/{part}/{label}", ("2019", "2020"), "a level of folders that is no site"),
+        ("{site}/{part}/{label}", ("2019", "2020"), "such names recur as classes do"),
+        ("{site}/{label}/{part}/left", ("p1", "p2"), "a level of folders that is no site"),
+        ("{site}/{label}/{part}", ("", "small"), "small/24.png lies a level deeper than a/cat/0"),
         ("{site}/{part}", ("train", "test"), "no images in site/class folders"),
         ("{part}/{label}", ("train", "test"), "no images in site/class folders"),
     ],

@@ -72,7 +72,7 @@ def test_every_method_trains_the_users_own_module(arrays, method):
 
 def test_without_test_arrays_data_is_held_out_and_shapes_nothing(arrays):
     data = only_training(arrays)
-    with pytest.warns(UserWarning, match="no test arrays for any client, so a random 30%"):
+    with pytest.warns(UserWarning, match="no test arrays for any client, so 30% of each"):
         first = personalize(data, "local", model=module(), rounds=1)
     assert first.table[["n_train", "n_test"]].to_numpy().tolist() == [[14, 6]] * 3
     x = data["x_train"].copy()

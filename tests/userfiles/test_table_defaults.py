@@ -15,6 +15,8 @@ from fedlib import InputError, personalize, predict
 from fedlib.personal.methods.fedavg import FedAvg
 from fedlib.seeds import stream
 from fedlib.userfiles import preparation, spreadsheet, training
+from fedlib.userfiles.copies import join_copies
+from fedlib.userfiles.splits import split_clients
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 COLUMNS = {"label": "ill", "client": "site"}
@@ -45,7 +47,7 @@ def read(table, **flags):
 
 
 def parts_of_each(values, samples):
-    splits, _ = preparation.split_clients(samples, 0, True)
+    splits, _ = split_clients(join_copies(samples), 0, True)
     part = np.empty(len(values), object)
     for split in splits:
         part[split.train], part[split.val], part[split.test] = "train", "val", "test"
@@ -77,7 +79,7 @@ def test_copies_of_rows_stay_together_without_any_id():
     table = pd.concat([noise(160)] * 3)
     samples = read(table)
     assert set(parts_of_each(table.index, samples)) == {1}
-    assert samples.roles[samples.group] == "number"
+    assert samples.group is None and join_copies(samples).copies == 320
 
 
 @pytest.mark.parametrize(
@@ -173,7 +175,7 @@ def test_a_column_of_train_and_test_is_the_split():
     assert result.table.n_train.sum() == 240 and result.prepare(table).shape[1] == 3
     with pytest.raises(InputError, match="row 1 it is 'tset'"):
         read(table.assign(fold=table.fold.mask(table.index == 1, "tset")))
-    with pytest.raises(InputError, match="who '0' has rows in both"):
+    with pytest.raises(InputError, match="who '0' has samples in both"):
         personalize(visits(range(60)).assign(fold=table.fold), **QUICK)
 
 

@@ -18,6 +18,8 @@ from fedlib import InputError, personalize
 from fedlib.personal.methods.fedavg import FedAvg
 from fedlib.seeds import stream
 from fedlib.userfiles import preparation
+from fedlib.userfiles.copies import join_copies
+from fedlib.userfiles.splits import split_clients
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 COLUMNS = {"label": "ill", "client": "site"}
@@ -83,7 +85,7 @@ def test_the_exported_model_scores_what_was_reported(tmp_path_factory, kind, dty
         )
 
     samples = preparation.read_samples(data, options, None, several)
-    splits, _ = preparation.split_clients(samples, seed, several)
+    splits, _ = split_clients(join_copies(samples), seed, several)
     predict = runpy.run_path(str(folder / "out" / "client_model.py"))["predict"]
     for row, split in zip(result.table.itertuples(), splits, strict=True):
         test = raw.iloc[split.test] if kind == "table" else raw[split.test]
@@ -103,12 +105,9 @@ def test_a_table_from_a_spreadsheet_trains_the_same_models(tmp_path, encoding):
 
 
 def test_a_tables_test_rows_shape_neither_the_preparation_nor_the_choice():
-    table = patients()
-    splits, _ = preparation.split_clients(
-        preparation.read_samples(table, COLUMNS, None, True), 0, True
-    )
-    other, test = table.copy(), np.concatenate([split.test for split in splits])
-    other.loc[test, ["dose", "ward", "ill"]] = [9.5, "new", "no"]
+    table = patients().assign(fold=np.resize(["train", "train", "test"], 60))
+    other = table.copy()
+    other.loc[table.fold == "test", ["dose", "ward", "ill"]] = [9.5, "new", "no"]
     a, b = (personalize(t, ["local", "fedavg"], rounds=3, **COLUMNS) for t in (table, other))
     assert torch.equal(a.prepare(table), b.prepare(table))
     assert a.method == b.method and a.curves.equals(b.curves)
@@ -223,7 +222,7 @@ def test_numpy_numbers_are_saved_as_plain_settings(tmp_path):
 def test_medmnists_validation_part_is_the_one_that_chooses():
     data = arrays((8, 8), "uint8")
     named = {
-        "val_images": data["x_test"][:8],
+        "val_images": arrays((8, 8), "uint8", seed=1)["x_test"][:8],
         "val_labels": data["y_test"][:8, None],
         "client_val": data["client_test"][:8],
     }

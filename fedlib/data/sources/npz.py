@@ -271,5 +271,8 @@ def _ids(key: str, values: np.ndarray) -> np.ndarray:
         return values
     if values.dtype.kind == "f":
         for i in np.flatnonzero(~(np.abs(values) < 2.0**63) | (values != np.rint(values))):
-            raise InputError(f"{key}[{i}] is {values[i]}. Give integers or strings.")
+            remedy = "Give integers or strings."
+            if key.startswith("y") and np.isfinite(values[i]):
+                remedy += f" If the label is a measurement: {samples.ONLY_CLASSIFIES}."
+            raise InputError(f"{key}[{i}] is {values[i]}. {remedy}")
     return values.astype(np.int64 if values.max() < 2.0**63 else np.uint64)  # type: ignore[misc,operator]

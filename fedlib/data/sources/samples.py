@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,10 @@ from fedlib.errors import InputError
 
 MAX_CLASSES = 10_000
 MAX_CLIENTS = 100_000
+LEFT_OUT = ""  # the part of a sample that is not used
+ONLY_CLASSIFIES = "fedlib only classifies. Sort the values into a few classes, such as low and high"
+_MANY_CLASSES = 12  # beyond this, numbers as labels may be a measurement
+_NUMBER = re.compile(r"[+-]?[0-9]*[.,]?[0-9]+(e[+-]?[0-9]+)?", re.IGNORECASE)
 _OTHER_SCALE = 50  # catches 0..255 beside 0..1
 _ENOUGH = 20  # samples; among fewer, a part can lie outside another's range by chance
 _PART = re.compile(
@@ -26,7 +31,7 @@ class Samples:
     """What a reader found. Each array has an entry for each sample."""
 
     x: Any  # images [N, C, H, W], rows [N, F], or a table's columns
-    part: np.ndarray  # "train", "val" or "test"
+    part: np.ndarray  # "train", "val", "test" or LEFT_OUT
     y: np.ndarray  # indices into class_names
     class_names: tuple[str, ...]
     client: np.ndarray | None  # indices into client_names
@@ -36,7 +41,14 @@ class Samples:
     places: dict[str, np.ndarray] = field(default_factory=dict)  # such as {"row": [2, 3]}
     subject: np.ndarray | None = None  # numbered from 0; by default each sample is its own
     roles: dict[str, str] = field(default_factory=dict)  # of a table's columns
-    group: str | None = None  # the column that tells subjects apart
+    group: str | None = None  # the column, or the level of folders, that tells subjects apart
+    position: np.ndarray | None = None  # in the user's own order, where that is not this one
+    copies: int = 0  # how many samples are identical to an earlier one
+
+    @property
+    def subjects(self) -> np.ndarray:
+        """Each sample's subject, whether or not any is known."""
+        return np.arange(len(self.y)) if self.subject is None else self.subject
 
 
 def numbered(what: str, values: np.ndarray, limit: int) -> tuple[np.ndarray, tuple[str, ...]]:
@@ -66,21 +78,64 @@ def from_text(
     coded = []
     for what, texts, limit in (("label", labels, MAX_CLASSES), ("client", clients, MAX_CLIENTS)):
         values = np.array([unicodedata.normalize("NFC", text) for text in texts], object)
+        if what == "label":
+            check_labels(Counter(values))
         if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) for text in set(values)):
             values = values.astype(np.int64)  # so that 10 sorts after 9
         coded.append(numbered(f"The {what}", values, limit))
-        for a, b in lookalikes(coded[-1][1]):
-            raise InputError(
-                f"The {what}s {a!r} and {b!r} look like one. Spell them alike, or rename one."
-            )
-    (y, classes), where = coded[0], np.array(list(places))
+    ((y, classes), (client, client_names)), where = coded, np.array(list(places))
+    _check_spellings("client", client_names)
     check_classes(classes)
-    for i in np.flatnonzero(np.bincount(y)[y] == 1):
+    if len(lone := np.flatnonzero(np.bincount(y)[y] == 1)):
+        remedy = "Mend the label, or remove that sample."
+        if _many_numbers(classes):
+            remedy += f" If the label is a measurement: {ONLY_CLASSIFIES}."
         raise InputError(
-            f"Only {unit} {where[i]} has the label {classes[y[i]]!r:.40}, so it cannot be both "
-            "learnt and tested. Mend the label, or remove that sample."
+            f"Only {unit} {where[lone[0]]} has the label {classes[y[lone[0]]]!r:.40}, so it cannot "
+            f"be both learnt and tested. {remedy}"
         )
-    return Samples(x, np.full(len(y), "train"), y, classes, *coded[1], form, notes, {unit: where})
+    part = np.full(len(y), "train")
+    return Samples(x, part, y, classes, client, client_names, form, notes, {unit: where})
+
+
+def check_labels(counts: Mapping[str, int]) -> None:
+    """Refuse labels, given with their counts, that are a measurement or spell a class two ways."""
+    labels = list(counts)
+    if _many_numbers(labels):
+        fractions = [label for label in labels if re.search(r"[.,]\d*[1-9]", label)]
+        lone = [label for label in labels if counts[label] == 1]
+        if fractions or len(lone) > len(labels) / 2:
+            raise InputError(
+                f"The label has {len(labels):,} different numbers, such as "
+                f"{(fractions or lone)[0]}, so it is a measurement, and {ONLY_CLASSIFIES}. If they "
+                "are codes for classes, put a letter before each."
+            )
+    _check_spellings("label", sorted(labels))
+
+
+def _many_numbers(labels: Sequence[str]) -> bool:
+    return len(labels) > _MANY_CLASSES and all(map(_NUMBER.fullmatch, labels))
+
+
+def _check_spellings(what: str, names: Iterable[str]) -> None:
+    if pairs := lookalikes(names):
+        raise InputError(
+            f"The {what}s {pairs[0][0]!r} and {pairs[0][1]!r} look like one. Spell them alike, or "
+            "rename one."
+        )
+
+
+def check_subjects_whole(
+    group: str, names: Iterable[str], parts: Iterable[str], remedy: str
+) -> None:
+    """Refuse a user's own split that divides a subject. A blank name is no subject's."""
+    first_part: dict[str, str] = {}
+    for name, part in zip(names, parts, strict=True):
+        if name and first_part.setdefault(name, part) != part:
+            raise InputError(
+                f"{group} {name!r:.40} has samples in both {first_part[name]} and {part}, which "
+                f"flatters the models. Move them to one part, or {remedy}."
+            )
 
 
 def part_named(word: str) -> str | None:
@@ -96,11 +151,17 @@ def check_classes(names: tuple[str, ...]) -> None:
 
 
 def lookalikes(names: Iterable[str]) -> list[tuple[str, str]]:
-    """Pairs that differ only in case, spacing or a trailing ".0". A letter's case does count."""
+    """Pairs that differ only in case, spacing, quotes, a final stop or a final ".0".
+
+    A single letter's case does count, and so does a sign, as in the blood groups A+ and A-.
+    """
     first: dict[str, str] = {}
     pairs = []
     for name in names:
         plain = re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name)).strip()
+        plain = re.sub(r"(?<=[^\W\d])-(?=[^\W\d])", " ", plain)  # non-smoker, non smoker
+        plain = re.sub(r" ?([^\w ]) ?", r"\1", plain)  # > 50K, >50K
+        plain = re.sub(r"^(['\"])(.+)\1$", r"\2", plain).rstrip(".,;:") or plain
         plain = re.sub(r"^(-?[0-9]+)\.0+$", r"\1", plain.casefold() if len(plain) > 1 else plain)
         if first.setdefault(plain, name) != name:
             pairs.append((first[plain], name))
