@@ -117,7 +117,7 @@ def personalize(
     if not federation.initial.isfinite().all():
         raise InputError("The module holds NaN or infinite weights. Initialise it again.")
     if out is not None:
-        compared = [*choice.FILES, export.SHARED] * (len(methods) > 1)
+        compared = [*choice.FILES, export.SHARED] if len(methods) > 1 else []
         export.claim(
             Path(out).expanduser(), clients, [export.SOURCE, export.PREDICTIONS, *compared]
         )

@@ -98,6 +98,8 @@ def personalize(file: Path, pairs: Sequence[tuple[str, str]], **given: Any) -> N
     client_test; or a CSV table; or a folder of site/class/image or site/class/subject/image
     files. After a stop, the same command resumes.
     """
+    if file.exists():  # said first, since importing PyTorch alone takes seconds
+        click.echo(f"Reading {file}", err=True)
     from fedlib.userfiles.clients import personalize
 
     given["method"] = given["method"] or None

@@ -8,12 +8,15 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from fedlib.data.sources.samples import LEFT_OUT, Samples
+from fedlib.data.sources.samples import FEATURES, LEFT_OUT, Samples
 from fedlib.errors import InputError
 
 _USUAL = 0.15  # a row that a stranger is this likely to match, such as all "no", is no one's copy
 _BEYOND_CHANCE = 5  # unusual rows are copies if they repeat this many times too often,
 _LEAST_UNUSUAL = 1 / 3  # and if they have this share of the table's repeats
+# A yes/no cell often follows from others, as in one-hot columns or "any symptom", so a stranger
+# is taken to match it at least this often.
+_YES_OR_NO = 0.75
 _MANY = 0.1  # the share of a held-out part that copies may have in a user's own split
 _A_COUPLE = 2  # in a tiny part, this many are not "many", whatever their share
 
@@ -22,7 +25,7 @@ def join_copies(samples: Samples) -> Samples:
     """The samples, with each copy in its original's subject and on its original's side."""
     x = samples.x
     if samples.roles:
-        x = x[[name for name in x if samples.roles[name] in ("number", "category")]]
+        x = x[[name for name in x if samples.roles[name] in FEATURES]]
     own = np.arange(len(x))
     original = original_rows(pd.DataFrame(x)) if x.ndim == 2 else _original_images(x)
     if (original == own).all():
@@ -71,7 +74,7 @@ def _chance_of_a_match(distinct: pd.DataFrame) -> np.ndarray:
     Read the columns in turn, the most varied first, to find the row's rivals: the other rows that
     match it for longest. A rival's chance of matching the remaining cells too is the product of
     the shares that their values have. With five yes/no columns, a rival matches four, and the
-    chance is a half. With real measurements, a rival matches one, and the chance is tiny.
+    chance is high. With real measurements, a rival matches one, and the chance is tiny.
     """
     chance = np.ones(len(distinct))
     so_far = np.zeros(len(distinct), int)  # rows with one number have matched in all cells so far
@@ -82,7 +85,7 @@ def _chance_of_a_match(distinct: pd.DataFrame) -> np.ndarray:
         value = pd.factorize(distinct[name])[0]
         share = np.bincount(value)[value] / len(distinct)
         if value.max() == 1:
-            share = np.maximum(share, 0.5)  # a rare yes often follows from others, as in one-hot
+            share = np.maximum(share, _YES_OR_NO)
         chance = np.where(rivals > 0, rivals, chance) * share
         so_far = pd.factorize(so_far * len(distinct) + value)[0]
     return chance

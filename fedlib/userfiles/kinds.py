@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from fedlib.data.sources.samples import lookalikes, part_named
+from fedlib.data.sources.samples import FEATURES, lookalikes, part_named
 from fedlib.userfiles.inputs import numbers
 from fedlib.userfiles.subjects import FEW_VALUES
 
@@ -78,7 +78,7 @@ def kind_of(column: Column) -> str:
 def doubt_about(column: Column, kind: str) -> str | None:
     """Why the user must settle this column's role, and how."""
     name = column.cells.name
-    if kind in ("number", "category") and copies_the_label(column):
+    if kind in FEATURES and copies_the_label(column):
         return (
             f"{name} is a copy of the label, so a model would only repeat it. Drop it with "
             f"--ignore {name}. If new rows will have it too, keep it with --{kind} {name}."

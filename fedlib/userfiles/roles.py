@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
+from fedlib.data.sources.samples import FEATURES
 from fedlib.errors import InputError
 from fedlib.userfiles import subjects
 from fedlib.userfiles.copies import original_rows
 from fedlib.userfiles.kinds import IDENTIFIER, Column, counts_up, doubt_about, kind_of
 from fedlib.userfiles.subjects import Signs, signs_of
 
-FEATURES = ("number", "category")
 _DOUBTS_SHOWN = 5
 
 
@@ -69,7 +69,8 @@ def column_roles(
         raise InputError(" ".join(doubts[:_DOUBTS_SHOWN]))
 
     # 5. An identifier that repeats at all, as when a few patients came twice, names subjects.
-    repeating = [name for name in words if roles[name] == IDENTIFIER and _repeats(columns[name])]
+    identifiers = [name for name in words if roles[name] == IDENTIFIER]
+    repeating = [name for name in identifiers if _returns(columns[name])]
     if group is None and repeating:
         group = repeating[0]
         roles[group] = "group"
@@ -137,6 +138,13 @@ def _doubt(column: Column, kind: str, signs: Signs) -> str | None:
 
 def _repeats(column: Column) -> bool:
     return len(column.words) < len(column.filled.cells)
+
+
+def _returns(identifier: Column) -> bool:
+    """Whether a subject comes again. Row numbers that start anew at each client are no sign."""
+    filled = identifier.filled
+    at_one_client = pd.MultiIndex.from_arrays([filled.clients, filled.cells]).has_duplicates
+    return at_one_client or (identifier.is_text and _repeats(identifier))
 
 
 def _check_repeats(group: Column) -> None:

@@ -83,7 +83,9 @@ def unlearnt_classes(
         for (client, label), recall in recalls.items()
         if label not in seen[client] and recall < 0.8
     ]
-    listed = ", ".join(missed[:10]) + f" and {len(missed) - 10:,} more" * (len(missed) > 10)
+    listed = ", ".join(missed[:10])
+    if len(missed) > 10:
+        listed += f" and {len(missed) - 10:,} more"
     note = f"Models miss classes that their client's training samples lack: {listed}."
     return f"{note} --method fedavg gives all clients every class." if missed else None
 

@@ -20,8 +20,10 @@ from fedlib.userfiles.scores import client_list
 
 Splitting = Literal["consecutive", "random"]
 
-HELD_OUT = 0.3  # pFedLA's test share
-VALIDATION = 0.2  # of what is left
+SHARES = {
+    "test": 0.3,  # as in pFedLA
+    "val": 0.2,  # of what is left
+}
 # Whole subjects seldom add up to those shares exactly. Beyond these bounds, a split is refused.
 _LEAST_TESTED = 0.1
 _MOST_HELD_OUT = 0.6
@@ -33,57 +35,89 @@ def split_clients(
     """Each client's samples, with whole subjects held out for any part that it lacks; and notes."""
     if samples.client is None:
         raise InputError("There is no array client_train. Add it, with each sample's client.")
-    names, owned = samples.client_names, groups(samples.client, len(samples.client_names))
-    subject = samples.subjects
-    side = np.empty(subject.max() + 1, "U5")  # each subject's part
-    side[subject] = samples.part
-    turn = np.zeros(len(side), int)  # a random split also lists the subjects in the order drawn
-    distance = _distances(samples, middle=stream(seed, "held out").random())
+    sides, names = _Sides(samples), samples.client_names
+    hold_out = sides.hold_out_at_random if how == "random" else sides.hold_out_runs
+    untested, unvalidated = sides.lacking("test"), []
+    hold_out(untested, "test", seed)
+    if validation:
+        unvalidated = sides.lacking("val")
+        hold_out(unvalidated, "val", seed)
+    splits = [Split(*(sides.rows(client, part) for part in PARTS)) for client in range(len(names))]
 
-    def rows_of(client: int, part: str) -> np.ndarray:
-        rows = owned[client][side[subject[owned[client]]] == part]
-        return rows[np.argsort(turn[subject[rows]], kind="stable")]
-
-    def hold_out(part: str, share: float, purpose: str) -> list[int]:
-        lacking = [client for client in range(len(names)) if not len(rows_of(client, part))]
-        for client in lacking:
-            train, rng = rows_of(client, "train"), stream(seed, purpose, names[client])
-            free = pd.unique(subject[train])
-            # A subject that another client holds out is held out here too, and counts.
-            held = len(set(subject[rows_of(client, part)]))
-            wanted = max(0, round(share * (len(free) + held)) - held)
-            if how == "random":
-                drawn = rng.permutation(free)
-                turn[drawn] = np.arange(len(drawn))
-                side[drawn[:wanted]] = part
-            elif wanted:
-                firsts = train[np.isfinite(distance[train])]
-                nearest_first = firsts[np.argsort(distance[firsts], kind="stable")]
-                side[subject[_stratified(nearest_first, samples.y, wanted, rng)]] = part
-        return lacking
-
-    untested = hold_out("test", HELD_OUT, "held out")
-    unvalidated = hold_out("val", VALIDATION, "validation") if validation else []
-    splits = [Split(*(rows_of(client, part) for part in PARTS)) for client in range(len(names))]
-
-    for name, rows, split in zip(names, owned, splits, strict=True):
+    for name, rows, split in zip(names, sides.owned, splits, strict=True):
         if len(split.train) < 2 or not len(split.test):
             raise _too_few(samples, name, rows)
     if untested:
-        _check_share(samples, [splits[c] for c in untested], "test", HELD_OUT, _LEAST_TESTED)
+        _check_share(samples, [splits[c] for c in untested], "test", _LEAST_TESTED)
     if unvalidated:
-        _check_share(samples, [splits[c] for c in unvalidated], "val", VALIDATION, least=0)
+        _check_share(samples, [splits[c] for c in unvalidated], "val", least=0)
     if validation and not any(len(split.val) for split in splits):
         raise InputError("No client has a sample to validate on. Give --rounds and one --method.")
     return splits, [_note(samples, untested, how)] if untested else []
 
 
-def _distances(samples: Samples, middle: float) -> np.ndarray:
-    """How far each subject's first sample at a client lies from the middle of the held-out run.
+class _Sides:
+    """The part that each subject is in, while some are moved out of training."""
+
+    def __init__(self, samples: Samples) -> None:
+        assert samples.client is not None
+        self.samples, self.subject = samples, samples.subjects
+        self.owned = groups(samples.client, len(samples.client_names))
+        self.part = np.empty(self.subject.max() + 1, "U5")
+        self.part[self.subject] = samples.part
+        self.turn = np.zeros(len(self.part), int)  # the order in which subjects are listed
+
+    def rows(self, client: int, part: str) -> np.ndarray:
+        own = self.owned[client]
+        rows = own[self.part[self.subject[own]] == part]
+        return rows[np.argsort(self.turn[self.subject[rows]], kind="stable")]
+
+    def lacking(self, part: str) -> list[int]:
+        return [client for client in range(len(self.owned)) if not len(self.rows(client, part))]
+
+    def hold_out_runs(self, clients: Sequence[int], part: str, seed: int) -> None:
+        """Move each client's subjects that are nearest to a point that the seed gives it."""
+        names = self.samples.client_names
+        middles = np.array([stream(seed, "middle", name).random() for name in names])
+        distance = _distances(self.samples, middles)
+        # Clients may share subjects, as when each numbers its patients from 1. Small clients choose
+        # first, and what they train on is taken last, or a large one's run could swallow them.
+        needed = np.zeros(len(self.part), bool)
+        for client in sorted(clients, key=lambda client: len(self.owned[client])):
+            train = self.rows(client, "train")
+            if wanted := self._wanted(client, part):
+                rows = train[np.isfinite(distance[train])]
+                rows = rows[np.argsort(distance[rows], kind="stable")]
+                spare = rows[~needed[self.subject[rows]]]
+                rng = stream(seed, "rounding", part, names[client])
+                chosen = _stratified(
+                    spare if len(spare) >= wanted else rows, self.samples.y, wanted, rng
+                )
+                self.part[self.subject[chosen]] = part
+            needed[self.subject[train]] = True
+
+    def hold_out_at_random(self, clients: Sequence[int], part: str, seed: int) -> None:
+        """Move any of each client's subjects, and list all of them in the order drawn."""
+        purpose = "held out" if part == "test" else "validation"
+        for client in clients:
+            rng = stream(seed, purpose, self.samples.client_names[client])
+            drawn = rng.permutation(pd.unique(self.subject[self.rows(client, "train")]))
+            self.part[drawn[: self._wanted(client, part)]] = part
+            self.turn[drawn] = np.arange(len(drawn))
+
+    def _wanted(self, client: int, part: str) -> int:
+        """How many subjects to move. One that another client moved has moved here too."""
+        free, held = (len(set(self.subject[self.rows(client, p)])) for p in ("train", part))
+        return max(0, round(SHARES[part] * (free + held)) - held)
+
+
+def _distances(samples: Samples, middles: np.ndarray) -> np.ndarray:
+    """For one sample of each subject at a client, how far it is from the held-out run's middle.
 
     A client's subjects of one class are spaced evenly from 0 to 1, and 1 joins up with 0, so that
     each is as likely to be held out. Testing takes the nearest, and validation the next nearest.
-    All classes and clients share one `middle`, because a patient or an hour can span several.
+    A client's classes share one middle, because a patient or an hour can span several. Clients do
+    not, or a file sorted by age would leave some ages with no one to learn from.
     Every other sample is infinitely far.
     """
     lined_up = pd.DataFrame(
@@ -92,10 +126,13 @@ def _distances(samples: Samples, middle: float) -> np.ndarray:
     lined_up = lined_up[samples.part == "train"]
     if samples.position is not None:
         lined_up = lined_up.iloc[np.argsort(samples.position[lined_up.index])]
-    firsts = lined_up.drop_duplicates(["client", "subject"])
+    # A subject with several labels counts under the rarest, so that a rare class gets its share.
+    class_size = lined_up.groupby(["client", "label"])["subject"].transform("size")
+    rarest = class_size.groupby([lined_up["client"], lined_up["subject"]]).transform("min")
+    firsts = lined_up[class_size == rarest].drop_duplicates(["client", "subject"])
     classes = firsts.groupby(["client", "label"])["subject"]
     place = (classes.cumcount() + 0.5) / classes.transform("size")
-    gap = (place - middle).abs()
+    gap = (place - middles[firsts["client"]]).abs()
     distance = np.full(len(samples.y), np.inf)
     distance[firsts.index] = np.minimum(gap, 1 - gap)
     return distance
@@ -124,9 +161,7 @@ def _too_few(samples: Samples, name: str, rows: np.ndarray) -> InputError:
     )
 
 
-def _check_share(
-    samples: Samples, splits: Sequence[Split], part: str, stated: float, least: float
-) -> None:
+def _check_share(samples: Samples, splits: Sequence[Split], part: str, least: float) -> None:
     """Refuse a part that is far from its share, as when one subject has most of the samples."""
     held = sum(len(getattr(split, part)) for split in splits)
     total = held + sum(len(split.train) for split in splits)
@@ -134,9 +169,9 @@ def _check_share(
         total += sum(len(split.val) for split in splits)
     if not least <= held / total <= _MOST_HELD_OUT:
         raise InputError(
-            f"Holding out {stated:.0%} of the subjects would put {held:,} of {total:,} samples in "
-            f"the {part} part, since one subject has {np.bincount(samples.subjects).max():,}. "
-            f"{_smaller_subjects(samples)}."
+            f"Holding out {SHARES[part]:.0%} of the subjects would put {held:,} of {total:,} "
+            f"samples in the {part} part, since one subject has "
+            f"{np.bincount(samples.subjects).max():,}. {_smaller_subjects(samples)}."
         )
 
 
@@ -154,7 +189,7 @@ def _note(samples: Samples, untested: Sequence[int], how: Splitting) -> str:
     who = client_list(untested, samples.client_names)
     if len(untested) == len(samples.client_names):
         who = "any client"
-    share = f"{HELD_OUT:.0%} of each one's {'subjects' if samples.group else 'samples'}"
+    share = f"{SHARES['test']:.0%} of each one's {'subjects' if samples.group else 'samples'}"
     if how == "random":
         return f"There are no test {given} for {who}, so a random {share} was held out for testing."
     return (

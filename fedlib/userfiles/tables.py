@@ -1,5 +1,6 @@
 """A table with a row for each sample, and columns for its label and its client."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from fedlib.userfiles.roles import column_roles, subject_numbers
 from fedlib.userfiles.spreadsheet import MAX_CELLS, heading, read_cells
 
 MAX_BYTES = 256 << 20
+_SLOW_CELLS = 200_000  # these take seconds to check
 
 
 def table_cells(source: Path | pd.DataFrame, required: Sequence[str]) -> tuple[pd.DataFrame, bool]:
@@ -26,14 +28,16 @@ def table_cells(source: Path | pd.DataFrame, required: Sequence[str]) -> tuple[p
         text = source.astype(object).where(source.notna(), "").map(lambda cell: str(cell).strip())
         cells, delimiter = text.rename(columns=str).reset_index(drop=True), ","
     keys = cells.columns.map(inputs.column_key)
-    for name in cells.columns[keys.duplicated() & (keys != "")]:
-        raise InputError(f"Two columns are called {name!r}. Rename one.")
+    if len(twice := cells.columns[keys.duplicated() & (keys != "")]):
+        raise InputError(f"Two columns are called {twice[0]!r}. Rename one.")
     return cells.set_axis(cells.columns.where(keys != "", ""), axis=1), delimiter == ","
 
 
 def read_table(source: Path | pd.DataFrame, named: Mapping[str, Sequence[str]]) -> Samples:
     """A table's rows. `named` has the columns that the user gave for each flag, such as "label"."""
     cells, commas = table_cells(source, [*named["label"], *named["client"]])
+    if cells.size >= _SLOW_CELLS:
+        print(f"Checking {len(cells):,} rows of {cells.shape[1]:,} columns", file=sys.stderr)
     notes = []
     if (cells.loc[:, cells.columns == ""] != "").to_numpy().any():
         notes.append("A column has no name, so it was left out. Name it if it is a feature.")
@@ -103,7 +107,9 @@ def _parts(splits: pd.DataFrame) -> np.ndarray:
     if others:
         raise InputError(f"Both {name} and {others[0]} split the rows. Drop one with --ignore.")
     parts = splits[name].map(part_named)
-    for row, word in splits[name][parts.isna()].items():
+    if parts.isna().any():
+        row = parts.isna().idxmax()
+        word = splits[name][row]
         raise InputError(
             f"{name} splits the rows, but in row {row} it is {word!r:.40}. Write train, validation "
             f"or test, or make the column a feature with --category {name}."

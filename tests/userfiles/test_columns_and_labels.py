@@ -3,10 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+from click.testing import CliRunner
 
 from fedlib import InputError
 from fedlib.data.sources.samples import lookalikes
 from fedlib.seeds import stream
+from fedlib.userfiles import commands
 from fedlib.userfiles.preparation import read_samples
 
 N = 600
@@ -36,6 +38,10 @@ ORDINARY = {
     "wards of one site each": ([f"W{3 * (i % 6) + s}" for i, s in enumerate(SITE)], "category"),
     "a strong sign": ((CODE % 2 == 1) ^ (stream(1).random(N) < 0.05), "category"),
     "a rare sign": (np.arange(N) == 7, "category"),
+    "each site's row numbers": (
+        pd.Series(SITE).groupby(SITE).cumcount(),
+        "ignored as an identifier",
+    ),
     "seconds": (1_700_000_000 + 60 * np.arange(N), "ignored as an identifier"),
 }
 
@@ -131,3 +137,12 @@ def test_a_folder_of_data_files_is_told_how_to_join_them(tmp_path, files, messag
         (tmp_path / file).touch()
     with pytest.raises(InputError, match=message):
         read_samples(tmp_path, columns, None, True)
+
+
+def test_a_large_table_is_announced_before_its_cells_are_checked(tmp_path, monkeypatch):
+    table().to_csv(path := tmp_path / "t.csv", index=False)
+    monkeypatch.setattr("fedlib.userfiles.tables._SLOW_CELLS", 5 * N)
+    monkeypatch.setattr("fedlib.userfiles.inputs.plain", None)
+    options = f"--label ill --client site --out {tmp_path}/out".split()
+    said = CliRunner().invoke(commands.personalize, [str(path), *options]).stderr
+    assert said.splitlines() == [f"Reading {path}", "Checking 600 rows of 5 columns"]

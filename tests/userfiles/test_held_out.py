@@ -61,8 +61,11 @@ def save(root, files, seeds=None):
 
 def test_the_run_lies_around_the_point_that_the_seed_gives():
     """Ten samples lie at 0.05, 0.15 and so on. Three are tested, and the next nearest validates."""
-    assert stream(0, "held out").random() == pytest.approx(0.084, abs=0.001)
-    assert list(parts(bare([0] * 10, [0] * 10))) == ["test", "test", "val", *["train"] * 6, "test"]
+    assert stream(0, "middle", 0).random() == pytest.approx(0.6001, abs=0.00001)
+    assert (
+        list(parts(bare([0] * 10, [0] * 10)))
+        == ["train"] * 4 + ["val"] + ["test"] * 3 + ["train"] * 2
+    )
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -91,6 +94,14 @@ def test_no_subject_is_divided_whatever_its_clients_and_labels(seed):
     y, client, subject = stream(seed).integers([3, 3, 60], size=(200, 3)).T
     part = parts(replace(bare(y, client), subject=subject), seed)
     assert all(part) and pd.Series(part).groupby(subject).nunique().max() == 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_ids_that_start_again_cost_no_small_client_or_rare_class_its_share(seed):
+    subject, second = np.r_[np.arange(100), np.arange(10)], np.repeat([0, 1], [100, 10])
+    for samples in (bare([0] * 110, second), bare(second, [0] * 110)):
+        tested = parts(replace(samples, subject=subject), seed) == "test"
+        assert (tested[:100].sum(), tested[100:].sum()) == (30, 3)
 
 
 def test_every_sample_is_as_likely_to_be_tested():
@@ -127,7 +138,7 @@ def test_rows_in_time_order_are_never_tested_beside_a_training_row_of_their_clas
 
 
 def test_images_are_held_out_in_the_order_that_people_count_in(tmp_path):
-    files = [f"a/{label}/person{i // 6}_{i % 6}.png" for label in "xy" for i in range(120)]
+    files = [f"0/{label}/person{i // 6}_{i % 6}.png" for label in "xy" for i in range(120)]
     samples = read(save(tmp_path, files))
     who = pd.Series(samples.places["file"]).str[:-6]
     for seed in range(3):
@@ -195,25 +206,27 @@ def test_a_table_twice_over_has_the_roles_and_the_split_of_the_table_once():
 
 
 def test_identical_rows_are_copies_only_if_a_stranger_could_hardly_match():
-    """Seven rivals have a chance of 1/8 each in the first column, and of 1/2 in each other."""
+    """Eight rivals have a chance of 1/9 each in the first column, and of 1/3 in each other."""
 
-    def copies(halves, repeats):
-        rows = pd.DataFrame([[i] + [i % 2] * halves for i in [*range(8), *[0] * repeats]])
+    def copies(thirds, repeats):
+        rows = pd.DataFrame([[i] + [i % 3] * thirds for i in [*range(9), *[0] * repeats]])
         return np.sum(original_rows(rows) != range(len(rows)))
 
-    assert copies(2, 50) == 0  # 7/32 is usual
-    assert (copies(3, 4), copies(3, 5)) == (0, 5)  # five times 8 × 7/64 is 4.4
-    assert (copies(5, 1), copies(6, 1)) == (0, 1)  # five times 8 × 7/256 is 1.1
+    assert copies(1, 50) == 0  # 8/27 is usual
+    assert (copies(2, 4), copies(2, 5)) == (0, 5)  # five times 9 × 8/81 is 4.4
+    assert (copies(3, 1), copies(4, 1)) == (0, 1)  # five times 9 × 8/243 is 1.5
 
 
-@pytest.mark.parametrize("columns", ["five", "ten", "symptoms", "one-hot"])
+@pytest.mark.parametrize("columns", ["five", "ten", "symptoms", "one-hot", "derived"])
 def test_different_people_with_the_same_yes_and_no_are_split_as_strangers(columns):
     rng = stream(0)
+    five = rng.random((600, 5)) < 0.5
     x = {
-        "five": rng.random((600, 5)) < 0.5,
+        "five": five,
         "ten": rng.random((600, 10)) < 0.5,
         "symptoms": (rng.random((600, 20)) < 0.05) ^ (rng.random((600, 1)) < 0.5),
         "one-hot": np.eye(3)[rng.integers(3, size=(600, 5))].reshape(600, -1),
+        "derived": np.c_[five, five.any(axis=1), five[:, :3] & five[:, 1:4]],
     }[columns]
     table = table_of(x.astype(int), rng.integers(2, size=600), 0)
     samples = read(table.assign(fold=["train", "test"] * 300))

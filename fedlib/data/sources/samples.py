@@ -13,6 +13,7 @@ from fedlib.errors import InputError
 
 MAX_CLASSES = 10_000
 MAX_CLIENTS = 100_000
+FEATURES = ("number", "category")  # the roles of the columns that a model reads
 LEFT_OUT = ""  # the part of a sample that is not used
 ONLY_CLASSIFIES = "fedlib only classifies. Sort the values into a few classes, such as low and high"
 _MANY_CLASSES = 12  # beyond this, numbers as labels may be a measurement
