@@ -105,15 +105,15 @@ def check_not_a_file_for_each_site(root: Path) -> None:
 def _check_levels(files: Sequence[str], folders: Sequence[list[str]]) -> None:
     """Refuse folders that are not all site/class, or all site/class/subject."""
     layouts = "Arrange all images as site/class/image, or all as site/class/subject/image"
-    depths = np.array([len(own) for own in folders])
-    deepest = files[depths.argmax()]
+    depths = pd.Series([len(own) for own in folders], files)
+    deepest = depths.idxmax()
     if depths.max() > 3:
         raise InputError(
             f"{deepest} lies in a level of folders that is no site, class or subject, nor one of "
             f"train, validation and test. {layouts}."
         )
     if depths.min() < depths.max():
-        raise InputError(f"{deepest} lies a level deeper than {files[depths.argmin()]}. {layouts}.")
+        raise InputError(f"{deepest} lies a level deeper than {depths.idxmin()}. {layouts}.")
     if depths.max() == 3 and _end_in_classes({tuple(own) for own in folders}):
         raise InputError(
             f"In {deepest}, {folders[0][2]!r} should be a subject, but such names recur as classes "

@@ -36,7 +36,8 @@ def column_roles(
 
     # 2. Copies of rows are set aside, since they would make any column look like a subject's.
     judged = original_rows(words[features]) == np.arange(len(words))
-    ranks = pd.DataFrame({name: columns[name].ranks for name in _bar([*features, *ignored])})
+    compared = _bar([*features, *ignored])
+    ranks = pd.DataFrame({name: columns[name].ranks for name in compared}, range(len(words)))
 
     def signs_in(rows: np.ndarray, names: list[str]) -> dict[str, Signs]:
         chosen = ranks[rows]
@@ -50,7 +51,7 @@ def column_roles(
     else:
         signs = signs_in(judged, undecided + ignored)
         group = _evident_group(columns, signs, ignored)
-        if group in undecided and not columns[group].is_fractional:
+        if group and group in undecided and not columns[group].is_fractional:
             roles[group] = "group"
 
     # 4. A subject's age is in each of its rows, so the rest are judged by one row of each.

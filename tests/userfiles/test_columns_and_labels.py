@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from click.testing import CliRunner
 
-from fedlib import InputError
+from fedlib import InputError, personalize
 from fedlib.data.sources.samples import lookalikes
 from fedlib.seeds import stream
 from fedlib.userfiles import commands
@@ -146,3 +146,8 @@ def test_a_large_table_is_announced_before_its_cells_are_checked(tmp_path, monke
     options = f"--label ill --client site --out {tmp_path}/out".split()
     said = CliRunner().invoke(commands.personalize, [str(path), *options]).stderr
     assert said.splitlines() == [f"Reading {path}", "Checking 600 rows of 5 columns"]
+
+
+def test_a_table_with_nothing_to_learn_from_is_told_so():
+    with pytest.raises(InputError, match="Add features"):
+        personalize(table(line=range(N))[["ill", "site", "line"]], label="ill", client="site")
