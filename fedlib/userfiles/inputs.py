@@ -5,17 +5,14 @@ nothing of fedlib. A `recipe` holds the plain values that personalize.json keeps
 """
 
 import hashlib
-import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import safe_open
 
 # In lower case. They include all that pandas takes for missing, so its tables read alike.
 MISSING = {
@@ -24,47 +21,46 @@ MISSING = {
 }
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,\s'’_])[0-9]{3}(\1[0-9]{3})*(?!\1)([.,][0-9]+)?")
 _DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
+_SIMPLE = re.compile(r"-?[0-9]{1,30}(\.[0-9]{1,30})?")
+_MARK = re.compile(r"[.,](?=\d)")
+_SIGNS = re.compile(r"[^\w.,]")  # such as a minus or a currency's
 _TWO_READINGS = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
 
 
-def model_input(samples: Any, recipe: Mapping[str, Any]) -> torch.Tensor:
-    """A batch of samples as float32, or a ValueError that says what is wrong with them."""
-    if recipe["inputs"] == "table":
-        return _table_input(samples, recipe["columns"])
+def read_array(samples: Any, recipe: Mapping[str, Any]) -> np.ndarray:
+    """A float32 copy of images, with their channels first, or of rows of numbers."""
     if recipe["inputs"] == "image files":
-        samples = read_images(samples, recipe["shape"], recipe.get("dark_ground", False))
-    return array_input(samples, recipe)
-
-
-def array_input(samples: Any, recipe: Mapping[str, Any]) -> torch.Tensor:
-    """Images as (value / white - mean) / std with their channels first, or rows of numbers."""
+        samples = read_images(samples, recipe["shape"], recipe["dark_ground"])
     given = np.asarray(samples.detach().cpu() if isinstance(samples, torch.Tensor) else samples)
+    # The shape is that of a model's input, which may have several entries for one column.
+    shape = (len(recipe["columns"]),) if "columns" in recipe else tuple(recipe["shape"])
     layouts = [given[:, None] if given.ndim == 3 else given]
     if given.ndim == 4:  # if both fit, the layout that was trained on comes first
         layouts.insert(0 if recipe["channels_last"] else 1, given.transpose(0, 3, 1, 2))
-    fitting = [x for x in layouts if x.shape[1:] == tuple(recipe["shape"])]
+    fitting = [x for x in layouts if x.shape[1:] == shape]
     if not fitting:
         raise ValueError(
             f"These samples have the shape {given.shape}, but the models were trained on samples "
-            f"of {tuple(recipe['shape'])} (channels first). Give a batch laid out like x_train."
+            f"of {shape} (channels first). Give a batch laid out like x_train."
         )
-    x = torch.from_numpy(fitting[0].astype(np.float32, order="C"))
-    peaks = torch.maximum(x.flatten(1).amax(1), -x.flatten(1).amin(1))
-    if not peaks.isfinite().all():
-        raise ValueError("A sample holds NaN or an infinite value. Mend or remove it.")
-    if "columns" in recipe:
-        for values, column in zip(x.numpy().T, recipe["columns"], strict=True):
-            values[:] = _number_input(values.astype(float), column)
-        return x
-    peak, known = float(peaks.median()), np.ravel(recipe["peak"])
-    if peak and known.any() and not known.min() / 50 < peak < known.max() * 50:
-        raise ValueError(
-            f"These samples typically reach {peak:.3g}, but those trained on "
-            f"{np.median(known):.3g}. Put them on the same scale."
-        )
+    x = fitting[0].astype(np.float32, order="C")
+    broken = np.flatnonzero(~np.isfinite(peaks(x)))
+    if len(broken):
+        raise ValueError(f"Sample {broken[0]} holds NaN or an infinite value. Mend or remove it.")
+    return x
+
+
+def peaks(x: np.ndarray) -> np.ndarray:
+    """Each sample's largest value, whatever its sign."""
+    within = tuple(range(1, x.ndim))
+    return np.maximum(x.max(axis=within).astype(float), -x.min(axis=within).astype(float))
+
+
+def scaled(x: np.ndarray, recipe: Mapping[str, Any]) -> torch.Tensor:
+    """(value / white - mean) / std. It is worked out in place, in the float32 array `x`."""
     by_channel = (-1, 1, 1) if x.ndim == 4 else (-1,)
     mean, std = (torch.tensor(recipe[key]).view(by_channel) for key in ("mean", "std"))
-    return x.div_(recipe["white"]).sub_(mean).div_(std)
+    return torch.from_numpy(x).div_(recipe["white"]).sub_(mean).div_(std)
 
 
 def read_images(images: Sequence[Any], shape: Sequence[int], dark_ground: bool) -> np.ndarray:
@@ -111,70 +107,90 @@ def _is_light(image: Any) -> bool:
     return drawn.sum[0] > 192 * drawn.count[0]
 
 
-def _table_input(rows: Any, columns: Sequence[Mapping[str, Any]]) -> torch.Tensor:
-    """A feature for each number, and a column of 0 and 1 for each category."""
+def read_columns(samples: Any, recipe: Mapping[str, Any]) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Each row's number, and the values in each of the recipe's columns."""
+    if recipe["inputs"] != "table":
+        x = read_array(samples, recipe)
+        return np.arange(len(x)), list(x.T.astype(float))
     import pandas as pd
 
-    if isinstance(rows, str) or hasattr(rows, "__fspath__"):
+    if isinstance(samples, str) or hasattr(samples, "__fspath__"):
         raise ValueError("Give rows, such as a DataFrame. `fedlib predict` reads files.")
-    single = hasattr(rows, "keys") and all(np.ndim(value) == 0 for _, value in rows.items())
-    table = pd.DataFrame([rows] if single else rows).rename(columns=column_key)
-    for name in (column["name"] for column in columns):
+    single = hasattr(samples, "keys") and all(np.ndim(value) == 0 for _, value in samples.items())
+    table = pd.DataFrame([samples] if single else samples).rename(columns=column_key)
+    names = [column["name"] for column in recipe["columns"]]
+    for name in names:
         if list(table).count(column_key(name)) != 1:
             raise ValueError(f"These rows need one column {name!r}, even if it is empty.")
-    cells = table[[column_key(column["name"]) for column in columns]].astype(object).map(str)
-    features = []
-    for column, (_, words) in zip(columns, plain(cells, ".")[0].items(), strict=True):
-        if "categories" in column:
-            digests = words.map({word: digest(word, column) for word in set(words)}).to_numpy()
-            features += [digests == category for category in column["categories"]]
-            continue
-        values = numbers(words)
-        for row, word in words[np.isnan(values) & (words != "")].items():
-            raise ValueError(
-                f"In row {row}, {column['name']} is {word!r:.40}. Give a number, or leave it empty."
-            )
-        features += [_number_input(values, column), *[np.isnan(values)] * column["flag_missing"]]
-    return torch.from_numpy(np.stack(features, axis=1, dtype=np.float32))
+    cells = table[list(map(column_key, names))].astype(object).map(str).set_axis(names, axis=1)
+    words, _ = plain(cells, ".")
+    values = [column_values(words[c["name"]], "categories" in c) for c in recipe["columns"]]
+    return words.index.to_numpy(), values
 
 
-def _number_input(values: np.ndarray, column: Mapping[str, Any]) -> np.ndarray:
-    """Each value's rank among the training values, standardised. A missing one is the median."""
-    x = np.where(np.isnan(values), column["fill"], values)
-    if "quantiles" in column:
-        x = np.interp(x, column["quantiles"], column["ranks"])
-        given, known = magnitudes(np.unique(values)), column["magnitudes"]
-        steps = np.abs(given[:, None] - known).min(axis=1, initial=1000)
-        # The fewer the values, the further they may lie by chance.
-        foreign = known and len(given) and np.median(steps) > 1 + (10 + len(known)) / len(given)
-    else:  # format 1 kept only the mean and deviation
-        deviations = np.abs(np.unique(x) - column["mean"]) / column["std"]
-        foreign = len(deviations) >= 10 and np.median(deviations) > 4
-    if foreign:
+def column_values(words: Any, is_category: bool) -> np.ndarray:
+    """A `plain` column as words, or as numbers with NaN for an empty cell."""
+    if is_category:
+        return words.to_numpy(object)
+    values = numbers(words)
+    wrong = words[np.isnan(values) & (words != "")]
+    if len(wrong):
         raise ValueError(
-            f"{column['name']} is typically {np.nanmedian(np.abs(values[values != 0])):.3g} in "
-            "size here, unlike any training rows. Give it in the same units, or leave it empty."
+            f"In row {wrong.index[0]}, {words.name} is {wrong.iloc[0]!r:.40}. Give a number, or "
+            "leave it empty."
         )
-    return (x - column["mean"]) / column["std"]
+    return values
+
+
+def encoded(values: Sequence[np.ndarray], columns: Sequence[Mapping[str, Any]]) -> torch.Tensor:
+    """The inputs of every column, side by side."""
+    inputs = []
+    for given, column in zip(values, columns, strict=True):
+        if "categories" not in column:
+            inputs += _number_inputs(given, column)
+        if column["other"]:
+            inputs += _one_hot(places(given, column), column["other"])
+    return torch.from_numpy(np.stack(inputs, axis=1, dtype=np.float32))
+
+
+def _number_inputs(values: np.ndarray, column: Mapping[str, Any]) -> list[np.ndarray]:
+    """Each value's rank; and, if the column has them, its flag and its rank within its unit."""
+    missing = np.isnan(values)
+    filled = np.where(missing, column["fill"], values)
+    ranks = np.interp(filled, column["quantiles"], column["ranks"])
+    inputs = [(ranks - column["mean"]) / column["std"]]
+    if column["flag_missing"]:
+        inputs.append(missing)
+    if column["unit_ranks"]:
+        within_unit = np.interp(filled, column["quantiles"], column["unit_ranks"])
+        inputs.append(np.where(missing, 0, within_unit))
+    return inputs
+
+
+def _one_hot(place: np.ndarray, other: Sequence[float]) -> list[np.ndarray]:
+    """An input for each category, which is 1 in its rows. An unknown one's inputs are `other`."""
+    return [np.where(place < 0, usual, place == i).astype("f4") for i, usual in enumerate(other)]
+
+
+def places(values: np.ndarray, column: Mapping[str, Any]) -> np.ndarray:
+    """Each value's place among the column's categories or codes, or -1 if it is none of them."""
+    if "categories" in column:
+        known = {category: place for place, category in enumerate(column["categories"])}
+        place_of = {word: known.get(digest(word, column), -1) for word in set(values)}
+        return np.array([place_of[word] for word in values], int)
+    codes = column["codes"]
+    return np.where(np.isin(values, codes), np.searchsorted(codes, values), -1)
 
 
 def magnitudes(values: np.ndarray) -> np.ndarray:
-    """The size of each value but 0 and NaN, as the nearest power of 1.2."""
-    return np.rint(np.log(np.abs(values[np.abs(values) > 0])) / math.log(1.2))
+    """The size of each value, as the nearest power of 1.2. Zero has none, and gives NaN."""
+    return np.rint(np.log(np.where(values == 0, np.nan, np.abs(values))) / math.log(1.2))
 
 
 def digest(word: str, column: Mapping[str, Any]) -> str:
-    """What is kept of a category, so that no saved file holds a cell's text."""
-    word = word.casefold() if column.get("caseless") else word
+    """What is kept of a category. It cannot be read back, but a guess can be tried against it."""
+    word = word.casefold() if column["caseless"] else word
     return hashlib.sha256(word.encode(errors="replace")).hexdigest()[:16]
-
-
-def learn_categories(recipe: Mapping[str, Any], models: Iterable[Any]) -> None:
-    """Fill in a saved recipe's categories. Each client's model file knows only that client's."""
-    for path in models if recipe["inputs"] == "table" else ():
-        with safe_open(path, "pt") as file:
-            for column, place, category in json.loads(file.metadata().get("categories", "[]")):
-                recipe["columns"][column]["categories"][place] = category
 
 
 def column_key(name: object) -> str:
@@ -187,27 +203,35 @@ def plain(cells: Any, assumed: str | None) -> tuple[Any, str]:
 
     Whether 1,234 is near one or over a thousand, the other numbers must tell, or else `assumed`.
     """
+    decimal = _decimal_mark(cells, assumed)
+    return cells.apply(lambda c: c.map({cell: _word(cell, decimal) for cell in set(c)})), decimal
+
+
+def _decimal_mark(cells: Any, assumed: str | None) -> str:
     marks, unclear = set(), []
     for name, column in cells.items():
         for row, cell in column.drop_duplicates().items():
-            if not (found := re.findall(r"[.,](?=\d)", cell)) or _number(cell, ".") is None:
+            if not (found := _MARK.findall(cell)) or _number(cell, ".") is None:
                 continue
-            if _TWO_READINGS.fullmatch(re.sub(r"[^\w.,]", "", cell)):
+            if _TWO_READINGS.fullmatch(_SIGNS.sub("", cell)):
                 unclear.append((name, row, cell))
             elif found.count(found[-1]) == 1:
                 marks.add(found[-1])
-    for name, row, cell in unclear if len(marks or assumed or ()) != 1 else []:
+    if not marks and assumed:
+        return assumed
+    if unclear and len(marks) != 1:
+        name, row, cell = unclear[0]
         raise ValueError(
             f"In row {row}, {name} is {cell!r}, which can be read two ways. Save the table with "
             "commas between cells, and points for decimals."
         )
-    decimal = max(marks or assumed or ".")
-    return cells.apply(lambda c: c.map({cell: _word(cell, decimal) for cell in set(c)})), decimal
+    return "," if marks == {","} else "."
 
 
 def numbers(words: Any) -> np.ndarray:
     """The values of a `plain` column, with NaN for whatever is not a number."""
-    return words.map({word: _number(word, ".") for word in set(words)}).to_numpy(float)
+    which, distinct = words.factorize(use_na_sentinel=False)
+    return np.array([_number(word, ".") for word in distinct.tolist()], float)[which]
 
 
 def digits(text: str, decimal: str | None) -> str | None:
@@ -219,8 +243,9 @@ def digits(text: str, decimal: str | None) -> str | None:
     return text if len(text) <= 100 and _DECIMAL.fullmatch(text) else None
 
 
-@lru_cache(maxsize=1 << 16)  # a table's cells are read for their roles, the fit and the input
 def _number(text: str, decimal: str) -> float | None:
+    if decimal == "." and _SIMPLE.fullmatch(text):  # as most cells are, and it is far quicker
+        return float(text)
     written = digits(text.strip().removesuffix("%").strip(" \xa0$€£¥"), decimal)
     if written is None or math.isinf(float(written)):
         return None

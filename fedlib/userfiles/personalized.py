@@ -12,8 +12,8 @@ from fedlib import personal
 from fedlib.cohort.devices import deterministic
 from fedlib.errors import naming, unknown
 from fedlib.files import csv_text
-from fedlib.userfiles import choice, export, modules, recipes, scores
-from fedlib.userfiles.inputs import model_input
+from fedlib.userfiles import choice, export, loader, modules, recipes, scores
+from fedlib.userfiles.likeness import checked_input
 from fedlib.userfiles.training import Outcome
 
 
@@ -74,23 +74,25 @@ class Personalized:
     def prepare(self, images: Any) -> Tensor:
         """New samples as the models expect them: arrays like `x_train`, raw rows or image files."""
         with naming("The new data"):
-            return model_input(images, self._recipe)
+            return checked_input(images, self._recipe)
 
     @deterministic()
     def save(self, out: str | Path) -> None:
         """Write clients.csv, models/<client>.safetensors, and what is needed to load those."""
         federation, net = self._outcome.federation, self._outcome.federation.net
         terms = ("epochs", "batch_size", "participation", "seed")
+        layers = loader.spelt_layers(net.template)
         about = {
             "method": self._outcome.method.label,
             "settings": asdict(self._outcome.method),
             "rounds": self._outcome.progress.round,
             **{term: getattr(federation, term) for term in terms},
             "classes": self.classes,
+            "layers": layers,
             **self._recipe,
         }
         others = {
-            export.SOURCE: export.loader_source(net.template).encode(),
+            export.SOURCE: loader.loader_source(layers).encode(),
             export.PREDICTIONS: csv_text(self.predictions).encode(),
         }
         if self.comparison is not None:

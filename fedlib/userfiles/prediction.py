@@ -1,14 +1,13 @@
 """What the models in a `personalize` folder say of new samples."""
 
 import warnings
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import nn
 
 from fedlib.cohort.layout import copied
@@ -17,21 +16,23 @@ from fedlib.data.sources.samples import lookalikes
 from fedlib.errors import InputError, naming
 from fedlib.models import build
 from fedlib.seeds import stream
-from fedlib.userfiles import export, inputs, tables
+from fedlib.userfiles import export, inputs, loader, saved_models, tables
 from fedlib.userfiles.checkpoints import Checkpoint
 from fedlib.userfiles.image_folders import image_files
+from fedlib.userfiles.likeness import Batch, checked_input
 from fedlib.userfiles.preparation import located
 from fedlib.userfiles.scores import prediction_table
 from fedlib.userfiles.spreadsheet import heading
 
 _DEEP = ("vgg-small", "vgg5", "resnet18", "resnet50", "densenet121", "dla")
-_BATCH = 256
 
 
 def predict(
     folder: str | Path, data: Any, client: object = None, *, model: str | nn.Module | None = None
 ) -> pd.DataFrame:
-    """A row for each sample, in order: its `prediction`, and a probability for each class.
+    """For each sample, in order: its `row`, `client`, `prediction` and class probabilities.
+
+    A file's rows are numbered as a spreadsheet shows them. All other samples count from 0.
 
     Args:
         folder: Where `personalize` saved its models.
@@ -40,15 +41,9 @@ def predict(
         model: Your own network, or its `file.py:Name`, if that is what was trained.
     """
     folder, data = Path(folder).expanduser(), located(data)
-    try:
+    with _as_input_error():
         about = export.read_record(folder)
         network = _network(folder, about, model)
-    except InputError as error:
-        raise InputError(f"{folder}: {error}") from None
-    except Exception as error:  # a damaged file can make a parser raise anything
-        raise InputError(
-            f"{folder} is not a whole folder that personalize saved ({error}). Check the path."
-        ) from None
     source = data if isinstance(data, Path) else "The data"
     read = {"table": _rows, "arrays": _arrays, "image files": _images}[about["inputs"]]
     samples, owners, places = read(data, about)
@@ -61,49 +56,91 @@ def predict(
             f"{source} names no client. Give --client NAME (client= in Python), which may be one "
             "that took no part."
         )
-    probabilities = np.zeros((len(samples), len(about["classes"])))
-    for name in pd.unique(owners):
-        own = owners == name
-        with naming(source):
-            x = inputs.model_input(samples[own], about)
-        for path in (paths := _models(folder, about, str(name))):
+    rows = samples.index.to_numpy() if about["inputs"] == "table" else np.arange(len(samples))
+
+    batches, paths = [], []
+    for name, members in pd.Series(owners).groupby(owners, sort=False).indices.items():
+        with _as_input_error():
+            files = _model_names(about, str(name))
+            paths.append([saved_models.verified_model(folder, file, about) for file in files])
+            own = saved_models.model_note(paths[-1][0], "usual") if name in about["files"] else None
+        batches.append(Batch(f" of client {str(name)!r}", members, own or about.get("usual", {})))
+    with naming(source):
+        x = checked_input(samples, about, _pooled(batches), batches)
+
+    answers = np.zeros((len(samples), len(about["classes"])))
+    for (_, members, _), models in zip(batches, paths, strict=True):
+        for path in models:
             Checkpoint(path).load_into(network)
-            with torch.no_grad():
-                logits = torch.cat([network(batch.clone()) for batch in x.split(_BATCH)])
-            probabilities[own] += logits.double().softmax(dim=1).numpy() / len(paths)
-    return prediction_table(probabilities, about["classes"]).assign(**places)
+            with _as_input_error():
+                each = saved_models.probabilities(network, x[members], rows[members], path)
+            answers[members] += each / len(models)
+    table = pd.DataFrame({"row": rows, "client": owners})
+    return table.join(prediction_table(answers, about["classes"])).assign(**places)
+
+
+@contextmanager
+def _as_input_error() -> Iterator[None]:
+    """The code that client_model.py shares can raise only a plain ValueError."""
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(str(error)) from None
+
+
+def _pooled(batches: Sequence[Batch]) -> dict[str, np.ndarray]:
+    """What is usual in all these clients' rows together."""
+    sizes = [len(batch.members) for batch in batches]
+    return {
+        kind: np.average([batch.usual[kind] for batch in batches], axis=0, weights=sizes)
+        for kind in batches[0].usual
+    }
 
 
 def _network(folder: Path, about: Mapping[str, Any], model: str | nn.Module | None) -> nn.Module:
-    """The user's, or the one that the folder spells out, or the built-in one that fits it."""
+    """The user's, or the one that the record spells out, or the built-in one that fits it."""
 
     def built(name: str) -> nn.Module:
         return build(name, about["shape"], len(about["classes"]), stream(0)).eval()
 
     if model is not None:
         return built(model) if isinstance(model, str) else copied(model).cpu().eval()
-    source = folder / export.SOURCE
-    if source.exists() and (spelt := export.spelt_network(source.read_text("utf-8"))):
-        return spelt.eval()
-    saved = Checkpoint(next(filter(Path.exists, export.model_paths(folder, about)))).shapes
+    if about["layers"]:
+        try:
+            return loader.spelt_network(about["layers"]).eval()
+        except Exception as error:  # a layer can raise anything at its arguments
+            spelt_in = export.ABOUT if about["format"] == export.FORMAT else export.SOURCE
+            raise InputError(
+                f"The network in {folder / spelt_in} cannot be built ({error!r}). Copy that file "
+                "again, or give the network with --model (model= in Python)."
+            ) from None
+    names = list(about["files"].values())
+    at_hand = next((name for name in names if saved_models.find_model(folder, name)), names[0])
+    saved = Checkpoint(saved_models.verified_model(folder, at_hand, about)).shapes
     for name in _DEEP:
         with suppress(InputError):  # it cannot take such samples
             made = built(name)
             if saved == {key: tensor.shape for key, tensor in made.state_dict().items()}:
                 return made
-    raise InputError("Its network is your own. Give it with --model (model= in Python).")
+    if about["format"] < export.FORMAT and not (folder / export.SOURCE).exists():
+        raise InputError(
+            f"{export.SOURCE} is missing from {folder}. Copy it there, or give the network with "
+            "--model (model= in Python)."
+        )
+    raise InputError(f"{folder}: Its network is your own. Give it with --model (model= in Python).")
 
 
-def _models(folder: Path, about: Mapping[str, Any], client: str) -> list[Path]:
+def _model_names(about: Mapping[str, Any], client: str) -> list[str]:
     """The files whose mean probabilities answer for this client."""
     if client in about["files"]:
-        return [folder / "models" / about["files"][client]]
-    for known, _ in (pair for pair in lookalikes([*about["files"], client]) if pair[1] == client):
-        raise InputError(f"There is no client {client!r}, but there is {known!r}. Spell it so.")
-    shared = export.SHARED in about.get("other_files", ())
+        return [about["files"][client]]
+    for known, given in lookalikes([*about["files"], client]):
+        if given == client:
+            raise InputError(f"There is no client {client!r}, but there is {known!r}. Spell it so.")
+    shared = export.SHARED in about["other_files"]
     answer = "FedAvg's shared model" if shared else "the mean answer of all clients' models"
     warnings.warn(f"Client {client!r} took no part in training, so it gets {answer}.", stacklevel=3)
-    return [folder / export.SHARED] if shared else export.model_paths(folder, about)
+    return [export.SHARED] if shared else list(about["files"].values())
 
 
 def _rows(data: Any, about: Mapping[str, Any]) -> tuple[Any, Any, dict[str, Any]]:

@@ -1,4 +1,7 @@
-"""The recipe that turns a sample into a model's input, fitted on training samples."""
+"""The recipe that turns a sample into a model's input, fitted on training samples.
+
+Every site is handed the recipe, so each of its numbers comes from at least `CROWD` rows.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,51 +13,163 @@ from torch import Tensor
 from fedlib.data import Dataset, Split
 from fedlib.data.sources.samples import Samples, typical_peak
 from fedlib.errors import InputError
-from fedlib.userfiles import inputs
+from fedlib.userfiles import inputs, likeness
+from fedlib.userfiles.column_fits import (
+    Column,
+    fit_category,
+    fit_number,
+    is_used,
+    unit_ranks,
+    width,
+)
+from fedlib.userfiles.crowds import CROWD, once_a_subject, share_at_most
 from fedlib.userfiles.image_folders import check_memory
 from fedlib.userfiles.scores import client_list
 
 OUTLYING = 100  # catches 0..255 among 0..1
-_OTHER_UNIT = 10  # catches mmol/l among mg/dl, and metres among centimetres
-_QUANTILES = 100
+_OTHER_UNIT = 5  # catches mmol/l among mg/dl, and centimetres among millimetres
+_NOTED = 3  # columns in several units that get a note
 
 Recipe = dict[str, Any]
 
 
 def fit_inputs(
-    samples: Samples, splits: Sequence[Split], standardise: bool
+    samples: Samples, splits: Sequence[Split], standardise: bool, widen: bool = True
 ) -> tuple[Recipe, Tensor, list[str]]:
-    """The recipe, fitted on training samples only; every sample's input; and notes."""
-    x, train = samples.x, np.concatenate([split.train for split in splits])
+    """The recipe, fitted on training samples only; every sample's input; and notes.
+
+    Without `widen`, a number gets no further inputs as a code or within its unit. That is for a
+    ready-made module, which has one input for each column of numbers.
+    """
     if samples.roles:
-        columns = fit_columns(x.iloc[train], samples.roles)
-        width = sum(len(c.get("categories", ())) or 1 + c["flag_missing"] for c in columns)
-        check_memory("The table", 2 * len(x) * width)
-        recipe = samples.form | {"shape": (width,), "columns": columns}
-        recipe["held"] = [
-            categories_in(x.iloc[np.r_[s.train, s.val, s.test]], columns) for s in splits
-        ]
-        values = {c["name"]: inputs.numbers(x[c["name"]]) for c in columns if "fill" in c}
-        return recipe, inputs.model_input(x, recipe), _unit_notes(values, samples)
-    check_memory("The array", x.size)
-    recipe = samples.form | {"shape": x.shape[1:]}
-    if x.ndim == 2:
-        values = {f"feature {j}": column for j, column in enumerate(x.T)}
-        notes = _unit_notes(values, samples)
-        if standardise:
-            recipe["columns"] = [fit_number(n, values[n][train].astype(float)) for n in values]
-            return recipe, inputs.array_input(x, recipe), notes
-    else:
+        kinds = {name: samples.roles[name] for name in samples.x}
+        values = {
+            name: inputs.column_values(samples.x[name], is_category=kind == "category")
+            for name, kind in kinds.items()
+            if kind in ("number", "category")
+        }
+        return _fit_columns(values, samples, splits, widen)
+    check_memory("The array", samples.x.size)
+    if samples.x.ndim > 2:
         train, notes = _on_one_scale(samples, splits)
-    mean, std = [0.0] * x.shape[1], [1.0] * x.shape[1]
+        return *_fit_scale(samples, splits, train, standardise), notes
+    values = {f"feature {j}": column for j, column in enumerate(samples.x.T)}
     if standardise:
+        return _fit_columns(values, samples, splits, widen)
+    train = np.concatenate([split.train for split in splits])
+    levels = {name: _levels(given, samples, train) for name, given in values.items()}
+    notes = [_unit_note(name, each, False) for name, each in levels.items() if _borders(each)]
+    return *_fit_scale(samples, splits, train, standardise), notes[:_NOTED]
+
+
+def _fit_columns(
+    values: Mapping[str, np.ndarray], samples: Samples, splits: Sequence[Split], widen: bool
+) -> tuple[Recipe, Tensor, list[str]]:
+    """For a table, or an array of rows. Words are categories, and all else is numbers."""
+    train, is_table = np.concatenate([split.train for split in splits]), bool(samples.roles)
+    subjects = None if samples.subject is None else samples.subject[train]
+    columns, notes, too_rare = [], [], []
+    for name, given in values.items():
+        counted = once_a_subject(given[train], subjects)
+        if given.dtype == object:
+            column = fit_category(name, counted)
+        else:
+            column = fit_number(name, counted.astype(float))
+            levels = _levels(given, samples, train)
+            if widen:
+                column["unit_ranks"] = unit_ranks(column["quantiles"], _borders(levels))
+            else:
+                column["other"] = []
+            if _borders(levels):
+                notes.append(_unit_note(name, levels, bool(column["unit_ranks"])))
+        if not is_used(column) and pd.Series(counted).nunique() > 1:
+            too_rare.append(name)
+        if is_used(column) or not is_table:  # an array's features are known by their places
+            columns.append(column)
+    if not columns:
+        raise InputError(
+            f"No column varies among enough training rows: it takes {CROWD} rows that differ from "
+            "the rest. Add rows, or features to learn from."
+        )
+    notes = notes[:_NOTED]
+    if too_rare:
+        notes.append(
+            f"Some columns are not used, since it takes {CROWD} training rows that differ from the "
+            f"rest to learn from one without giving a row away: {', '.join(too_rare):.300}."
+        )
+    shape = (sum(map(width, columns)),)
+    check_memory("The table" if is_table else "The array", 3 * len(samples.y) * shape[0])
+    kept = [values[column["name"]] for column in columns]
+    kept = [given if given.dtype == object else given.astype(float) for given in kept]
+    recipe = samples.form | {"shape": shape, "columns": columns}
+    return recipe | _usual(kept, columns, splits), inputs.encoded(kept, columns), notes
+
+
+def _usual(
+    values: Sequence[np.ndarray], columns: Sequence[Column], splits: Sequence[Split]
+) -> dict[str, Any]:
+    """How often each column is empty or unknown: at each client, and at most at any.
+
+    These shares change no answer: they only tell `predict` what to refuse. So held-out rows count
+    too. A client with too few rows has no shares of its own.
+    """
+    owned = [np.concatenate([split.train, split.val, split.test]) for split in splits]
+    odd = [likeness.odd_cells(*pair) for pair in zip(values, columns, strict=True)]
+    marked = {kind: np.column_stack([each[kind] for each in odd]) for kind in ("empty", "unknown")}
+
+    def shares(rows: np.ndarray) -> dict[str, list[float]]:
+        return {kind: share_at_most(cells[rows]).tolist() for kind, cells in marked.items()}
+
+    own = [shares(rows) if len(rows) >= CROWD else None for rows in owned]
+    crowds = [shares(np.concatenate(owned)), *filter(None, own)]
+    anyone = {kind: np.max([each[kind] for each in crowds], axis=0).tolist() for kind in marked}
+    for j, given in enumerate(values):
+        if all(len(pd.unique(given[rows])) == 1 for rows in owned):
+            anyone["unknown"][j] = 1.0  # it describes the client, so a new one brings a new value
+    return {"usual": anyone, "usual_by_client": own}
+
+
+def _levels(values: np.ndarray, samples: Samples, train: np.ndarray) -> pd.Series:
+    """The typical size of each client's numbers, in rising order, under the client's name."""
+    assert samples.client is not None
+    sizes = pd.Series(values[train], dtype=float).abs()
+    by_client = sizes.where(sizes > 0).groupby(samples.client[train])
+    levels = by_client.median()[by_client.count() >= CROWD].sort_values()
+    return levels.rename(lambda client: samples.client_names[client])
+
+
+def _borders(levels: pd.Series) -> list[float]:
+    """The sizes that divide clients whose numbers are so far apart that their units may differ."""
+    lower, upper = levels.to_numpy()[:-1], levels.to_numpy()[1:]
+    return (np.sqrt(lower) * np.sqrt(upper))[upper > _OTHER_UNIT * lower].tolist()
+
+
+def _unit_note(name: str, levels: pd.Series, ranked_apart: bool) -> str:
+    found = (
+        f"{name} is typically {levels.iloc[0]:.3g} for {levels.index[0]!r}, but "
+        f"{levels.iloc[-1]:.3g} for {levels.index[-1]!r}"
+    )
+    if ranked_apart:
+        return f"{found}. Their units may differ, so it is also ranked on each scale by itself."
+    return f"{found}. If their units differ, convert them to one."
+
+
+def _fit_scale(
+    samples: Samples, splits: Sequence[Split], train: np.ndarray, standardise: bool
+) -> tuple[Recipe, Tensor]:
+    """For images, and rows that are not ranked. The `train` samples set the mean and deviation."""
+    x = samples.x
+    mean, std = [0.0] * x.shape[1], [1.0] * x.shape[1]
+    if standardise and len(train) >= CROWD:
         fitted = Dataset("", x[train], samples.y[:0], len(train), samples.class_names)
         mean, std = fitted.mean.tolist(), fitted.std.tolist()
-    peaks = [typical_peak(x[split.train]) for split in splits]
-    recipe |= {"white": 255 if x.dtype == np.uint8 else 1, "mean": mean, "std": std}
-    recipe["peak"] = min(peaks), max(peaks)
-    as_given = x.transpose(0, 2, 3, 1) if recipe["channels_last"] else x
-    return recipe, inputs.array_input(as_given, recipe), notes
+    recipe = samples.form | {"shape": x.shape[1:], "mean": mean, "std": std}
+    recipe["white"] = 255 if x.dtype == np.uint8 else 1
+    crowds = [rows for rows in (train, *(split.train for split in splits)) if len(rows) >= CROWD]
+    # A median is one sample's own value, so only its nearest power of two is kept.
+    peaks = [2.0 ** round(np.log2(peak)) for rows in crowds if (peak := typical_peak(x[rows]))]
+    recipe["peak"] = [min(peaks), max(peaks)] if peaks else []
+    return recipe, inputs.scaled(x.astype(np.float32, order="C"), recipe)
 
 
 def _on_one_scale(samples: Samples, splits: Sequence[Split]) -> tuple[np.ndarray, list[str]]:
@@ -75,72 +190,3 @@ def _on_one_scale(samples: Samples, splits: Sequence[Split]) -> tuple[np.ndarray
     ]
     sound = [split.train for split, bright in zip(splits, high[:, 0], strict=True) if not bright]
     return np.sort(np.concatenate(sound)), notes
-
-
-def _unit_notes(values: Mapping[str, np.ndarray], samples: Samples) -> list[str]:
-    """Name features that one client seems to measure in another unit than the others."""
-    notes, names = [], samples.client_names
-    for name, column in values.items():
-        sizes = pd.Series(column, dtype=float).abs()
-        by_client = sizes.where(sizes > 0).groupby(samples.client)
-        level = by_client.median().where(by_client.count() >= 10)
-        if level.max() > _OTHER_UNIT * level.min():
-            notes.append(
-                f"{name} is typically {level.min():.3g} for {names[level.idxmin()]!r}, but "
-                f"{level.max():.3g} for {names[level.idxmax()]!r}. Check their units."
-            )
-    return notes[:3]
-
-
-def fit_number(name: str, values: np.ndarray) -> dict[str, Any]:
-    """How a column of numbers becomes a feature. Only fitted values are kept, so no pickle is."""
-    from scipy.stats import norm
-    from sklearn.preprocessing import QuantileTransformer
-
-    known = values[~np.isnan(values)] if not np.isnan(values).all() else np.zeros(1)
-    # Each distinct value counts once, or a common one, such as 0, would crowd the rest together.
-    distinct, sizes = np.unique(known)[:, None], np.sort(inputs.magnitudes(known))
-    count = min(_QUANTILES, len(distinct))
-    quantiles = (
-        QuantileTransformer(n_quantiles=count, subsample=None).fit(distinct).quantiles_[:, 0]
-    )
-    ranks = norm.ppf((np.arange(count) + 0.5) / count)  # finite even for the extremes
-    scores = np.interp(known, quantiles, ranks)
-    return {
-        "name": name,
-        "fill": float(np.median(known)),
-        "flag_missing": len(known) < len(values),
-        "quantiles": quantiles.tolist(),
-        "ranks": ranks.tolist(),
-        "mean": float(scores.mean()),
-        "std": float(scores.std()) or 1.0,
-        # The smallest sizes, as near a value that passes through zero, say nothing of a unit.
-        "magnitudes": np.unique(sizes[len(sizes) // 50 :]).tolist() if len(sizes) >= 30 else [],
-    }
-
-
-def fit_columns(rows: pd.DataFrame, roles: Mapping[str, str]) -> list[dict[str, Any]]:
-    """How each column that varies among these training rows becomes features."""
-    columns = []
-    for name in (name for name in rows if rows[name].nunique() > 1):
-        if roles[name] == "number":
-            columns.append(fit_number(name, inputs.numbers(rows[name])))
-        elif roles[name] == "category":
-            words = sorted(set(rows[name]))
-            fitted = {"name": name, "caseless": len(set(map(str.casefold, words))) == len(words)}
-            columns.append(fitted | {"categories": [inputs.digest(w, fitted) for w in words]})
-    if not columns:
-        raise InputError("No column varies among the training rows. Add features to learn from.")
-    return columns
-
-
-def categories_in(rows: pd.DataFrame, columns: Sequence[Mapping[str, Any]]) -> list[list[Any]]:
-    """The column, place and digest of each category that these rows hold."""
-    return [
-        [j, place, category]
-        for j, each in enumerate(columns)
-        if "categories" in each
-        for held in [{inputs.digest(word, each) for word in set(rows[each["name"]])}]
-        for place, category in enumerate(each["categories"])
-        if category in held
-    ]

@@ -1,0 +1,103 @@
+"""The record of a folder in format 1 or 2, as today's format would hold it."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedlib.userfiles import inputs
+from fedlib.userfiles.column_fits import Column
+from fedlib.userfiles.loader import SOURCE, Layers
+from fedlib.userfiles.saved_models import ABOUT, damaged, find_model, model_note
+
+# The first release read only arrays of images, and did not say so.
+_UNSTATED = {"inputs": "arrays", "channels_last": False, "dark_ground": False}
+_UNKNOWN = 0.5  # these formats do not say how often a value was unknown, so many may be
+
+
+def migrated(old: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """A record that gives every sample the input that it always had."""
+    old = _UNSTATED | {"other_files": [SOURCE]} | dict(old)
+    try:
+        record = _described(old)
+        held = _held_categories(old, folder)
+        if old["inputs"] == "table" or "columns" in old:
+            columns = [
+                _column(c, old["format"], held.get(j, {})) for j, c in enumerate(old["columns"])
+            ]
+            empty = [float(_had_empty_cells(column)) for column in columns]
+            record["columns"] = columns
+            record["usual"] = {"empty": empty, "unknown": [_UNKNOWN] * len(columns)}
+        else:
+            peaks = np.ravel(old.get("peak", 0))
+            record |= {key: old[key] for key in ("white", "mean", "std")}
+            record["peak"] = [peaks.min(), peaks.max()] if peaks.any() else []
+    except KeyError as error:
+        raise damaged(folder / ABOUT, f"it has no {error}") from None
+    except (TypeError, AttributeError) as error:
+        raise damaged(folder / ABOUT, str(error)) from None
+    return record | {"layers": _layers_in_source(folder)}
+
+
+def _described(old: Mapping[str, Any]) -> dict[str, Any]:
+    """What is the same in every format."""
+    same = ["format", "classes", "shape", "files", "other_files", *_UNSTATED]
+    if old["inputs"] == "table":
+        same += ["decimal", "client"] if old["format"] == 2 else ["decimal"]
+    return {key: old[key] for key in same} | {"checksums": {}}
+
+
+def _held_categories(old: Mapping[str, Any], folder: Path) -> dict[int, dict[int, str]]:
+    """Format 2 kept each client's categories in its model's file: digests by column and place."""
+    held: dict[int, dict[int, str]] = {}
+    if old["format"] == 2 and old["inputs"] == "table":
+        for path in filter(None, (find_model(folder, name) for name in old["files"].values())):
+            for column, place, digest in model_note(path, "categories") or []:
+                held.setdefault(column, {})[place] = digest
+    return held
+
+
+def _column(old: Column, format: int, held: Mapping[int, str]) -> Column:
+    column = {"name": old["name"]}
+    if "categories" in old:
+        count = len(old["categories"])
+        column |= {"caseless": old.get("caseless", False), "other": [0.0] * count}
+        if format == 1:
+            return column | {"categories": [inputs.digest(w, column) for w in old["categories"]]}
+        return column | {"categories": [held.get(place) for place in range(count)]}
+    column |= {key: old[key] for key in ("fill", "flag_missing", "mean", "std")}
+    column |= {"codes": [], "other": [], "unit_ranks": []}
+    if format == 1:
+        return column | _straight_line(old["mean"], old["std"])
+    return column | {key: old[key] for key in ("quantiles", "ranks", "magnitudes")}
+
+
+def _straight_line(mean: float, std: float) -> Column:
+    """Format 1 did not rank. A value was in order within four deviations of the mean."""
+    ends = [mean - 1e6 * std, mean + 1e6 * std]
+    sizes = np.array([max(abs(mean) - 4 * std, std / 1000), abs(mean) + 4 * std])
+    smallest, largest = inputs.magnitudes(sizes)
+    return {
+        "quantiles": ends,
+        "ranks": ends,
+        "magnitudes": np.arange(smallest, largest + 1).tolist(),
+    }
+
+
+def _had_empty_cells(column: Column) -> bool:
+    if "categories" in column:
+        return inputs.digest("", column) in column["categories"]
+    return column["flag_missing"]
+
+
+def _layers_in_source(folder: Path) -> Layers:
+    """These formats spelt the network out only in client_model.py, which is read and never run."""
+    path = folder / SOURCE
+    if not path.is_file():
+        return []
+    source = path.read_text("utf-8", errors="replace")
+    if "def prepare(" not in source:  # which follows the network
+        raise damaged(path, "it ends too early")
+    return re.findall(r"^ +(\w+)=nn\.(\w+\(.*\)),$", source, re.MULTILINE)
