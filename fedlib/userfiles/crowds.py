@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 import pandas as pd
-from scipy.stats import beta
 
 CROWD = 10  # rows
 _EITHER_SIDE = 3  # rows of a crowd that must lie above its mean, and below it
@@ -58,11 +57,3 @@ def _without_outliers(ordered: np.ndarray) -> np.ndarray:
         else:
             break
     return ordered
-
-
-def share_at_most(marked: np.ndarray) -> np.ndarray:
-    """How large each column's share of marked rows may truly be, to the nearest tenth."""
-    if len(marked) < CROWD:
-        return np.ones(marked.shape[1])
-    counts = marked.sum(axis=0)
-    return beta.ppf(0.95, counts + 1, len(marked) - counts + 1).round(1)

@@ -29,7 +29,11 @@ def migrated(old: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             ]
             empty = [float(_had_empty_cells(column)) for column in columns]
             record["columns"] = columns
-            record["usual"] = {"empty": empty, "unknown": [_UNKNOWN] * len(columns)}
+            record["usual"] = {
+                "empty": empty,
+                "unknown": [_UNKNOWN] * len(columns),
+                "held": [0] * len(columns),
+            }
         else:
             peaks = np.ravel(old.get("peak", 0))
             record |= {key: old[key] for key in ("white", "mean", "std")}

@@ -23,16 +23,37 @@ from fedlib.userfiles.inputs import (
 
 _OTHER_SCALE = 50  # catches 0..255 for 0..1
 _FEW_ROWS = 10  # fewer odd cells than this may be one unusual patient's, and are only counted
-# Of the cells that were in order in training, the share that may now be empty, or unknown.
-_LEEWAY = {"empty": 0.5, "unknown": 0.1}
+# Of the cells that were in order in training, the shares that may now be empty, or unknown.
+_MORE_EMPTY, _MORE_UNKNOWN = 0.5, 0.1
+_NAMED = 5  # findings in one warning
 
 
 class Batch(NamedTuple):
-    """Samples that are judged together, such as one client's."""
+    """Samples that are judged together, such as one client's.
+
+    `usual` tells of such samples in training. For each column it has the share of "empty" cells,
+    the share of "unknown" values among the rest, and how many categories or codes were "held".
+    """
 
     whose: str  # for a message, such as " of client 'north'"
     members: np.ndarray  # their places among all the samples
-    usual: Mapping[str, Any]  # each column's shares of "empty" and "unknown" cells in training
+    usual: Mapping[str, Any]
+
+
+class Cells(NamedTuple):
+    """One column, and what the models make of each cell."""
+
+    values: np.ndarray
+    empty: np.ndarray
+    unknown: np.ndarray
+    place: np.ndarray  # among the column's categories or codes, or -1
+
+    def of(self, members: np.ndarray) -> "Cells":
+        return Cells(*(each[members] for each in self))
+
+    def held(self) -> int:
+        """How many of the column's categories or codes occur."""
+        return len(np.unique(self.place[(self.place >= 0) & ~self.empty]))
 
 
 def checked_input(
@@ -54,71 +75,76 @@ def checked_input(
             _check_scale(reached[batch.members], recipe["peak"], batch.whose)
         return scaled(x, recipe)
     rows, values = read_columns(samples, recipe)
-    everyone, counted = Batch("", np.arange(len(rows)), usual), []
+    everyone, remarks = Batch("", np.arange(len(rows)), usual), []
     for j, (given, column) in enumerate(zip(values, recipe["columns"], strict=True)):
-        odd = odd_cells(given, column)
-        for batch in (everyone, *clients):
-            _check_unit(given[batch.members], column, batch.whose)
-            for kind, marked in odd.items():
-                if _too_many(marked[batch.members], batch.usual[kind][j], _LEEWAY[kind]):
-                    found = _found(kind, column["name"], marked, batch, rows, given)
-                    raise ValueError(f"{found}. {_remedy(kind, column['name'])}")
-        if odd["unknown"].any():
-            counted.append(_found("unknown", column["name"], odd["unknown"], everyone, rows, given))
-        if odd["empty"].any() and odd["empty"].mean() > _allowed(
-            usual["empty"][j], _LEEWAY["empty"]
-        ):
-            counted.append(_found("empty", column["name"], odd["empty"], everyone, rows, given))
-    if counted:
-        more = [f"So it is in {len(counted) - 5:,} more columns"] if len(counted) > 5 else []
-        advice = "Trust the answers for those rows less."
-        warnings.warn(". ".join([*counted[:5], *more, advice]), stacklevel=3)
+        cells, name = judged(given, column), column["name"]
+        for whose, members, own in (everyone, *clients):
+            _check_unit(given[members], column, whose)
+            expected = {kind: each[j] for kind, each in own.items()}
+            _check_cells(name, cells.of(members), rows[members], expected, whose)
+        if cells.unknown.any():
+            remarks.append(_unknown_values(name, cells, rows, ""))
+        if cells.empty.sum() > len(rows) * _allowed(usual["empty"][j], _MORE_EMPTY):
+            remarks.append(_empty_cells(name, cells, ""))
+    if len(remarks) > _NAMED:
+        remarks[_NAMED:] = [f"There are {len(remarks) - _NAMED:,} more such findings."]
+    if remarks:
+        warnings.warn(f"{' '.join(remarks)} Trust the answers for those rows less.", stacklevel=3)
     return encoded(values, recipe["columns"])
 
 
-def odd_cells(values: np.ndarray, column: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Which cells are "empty", and which hold a value that is "unknown" to the models."""
-    if "categories" in column:
-        empty = values == ""
-        return {"empty": empty, "unknown": ~empty & (places(values, column) < 0)}
-    empty = np.isnan(values)
-    if column["codes"]:
-        return {"empty": empty, "unknown": ~empty & (places(values, column) < 0)}
+def judged(values: np.ndarray, column: Mapping[str, Any]) -> Cells:
+    """A value is unknown if it is no category or code of the column's, or of an unheard-of size."""
+    is_category = "categories" in column
+    empty = values == "" if is_category else np.isnan(values)
+    place = places(values, column)
+    if is_category or column["codes"]:
+        return Cells(values, empty, ~empty & (place < 0), place)
     unknown = _distances(values, column) > _reach(column, 1)
     if not column["quantiles"][0] <= 0 <= column["quantiles"][-1]:
         unknown |= values == 0  # as when zeros were written into empty cells
-    return {"empty": empty, "unknown": unknown}
+    return Cells(values, empty, unknown, place)
+
+
+def _check_cells(
+    name: str, cells: Cells, rows: np.ndarray, usual: Mapping[str, float], whose: str
+) -> None:
+    retrain = f"or train again without {name} or with rows like these"
+    if _too_many(cells.empty, _allowed(usual["empty"], _MORE_EMPTY)):
+        raise ValueError(f"{_empty_cells(name, cells, whose)} Fill it in, {retrain}.")
+    if not cells.unknown.any():
+        return
+    # If a known value went as an unknown one came, it was renamed, as when codes 1..4 become 0..3.
+    leeway = 0 if cells.held() < round(usual["held"]) else _MORE_UNKNOWN
+    if _too_many(cells.unknown[~cells.empty], _allowed(usual["unknown"], leeway)):
+        found = _unknown_values(name, cells, rows, whose)
+        raise ValueError(f"{found} Write its values as they were written in training, {retrain}.")
 
 
 def _allowed(usual: float, leeway: float) -> float:
-    return usual + leeway * (1 - usual)
+    return min(1, usual + leeway * (1 - usual))
 
 
-def _too_many(marked: np.ndarray, usual: float, leeway: float) -> bool:
-    """Whether more cells are marked than is allowed, and by more than chance explains."""
-    share, count = _allowed(usual, leeway), marked.sum()
+def _too_many(marked: np.ndarray, share: float) -> bool:
+    """Whether more than this share of cells is marked, and by more than chance explains."""
     deviation = math.sqrt(len(marked) * share * (1 - share))
-    return bool(count >= _FEW_ROWS and count > len(marked) * share + 3 * deviation)
+    return bool(marked.sum() >= _FEW_ROWS and marked.sum() > len(marked) * share + 3 * deviation)
 
 
-def _found(
-    kind: str, name: str, marked: np.ndarray, batch: Batch, rows: np.ndarray, values: np.ndarray
-) -> str:
-    odd = batch.members[marked[batch.members]]
-    count = f"{len(odd):,} of {len(batch.members):,} rows{batch.whose}"
-    if kind == "empty":
-        return f"{name} is empty in {count}, which is far more often than in training"
-    first = values[odd[0]]
-    shown = f"{first!r:.40}" if isinstance(first, str) else f"{first:g}"
+def _empty_cells(name: str, cells: Cells, whose: str) -> str:
+    count = f"{cells.empty.sum():,} of {len(cells.empty):,} rows{whose}"
+    return f"{name} is empty in {count}, which is far more often than in training."
+
+
+def _unknown_values(name: str, cells: Cells, rows: np.ndarray, whose: str) -> str:
+    count = f"{cells.unknown.sum():,} of {len(rows):,} rows{whose}"
+    first = cells.unknown.argmax()
+    value = cells.values[first]
+    shown = f"{value!r:.40}" if isinstance(value, str) else f"{value:.7g}"
     return (
         f"{name} has a value that the models do not know in {count}, such as {shown} in row "
-        f"{rows[odd[0]]}"
+        f"{rows[first]}."
     )
-
-
-def _remedy(kind: str, name: str) -> str:
-    mend = "Fill it in" if kind == "empty" else "Write its values as they were written in training"
-    return f"{mend}, or train again without {name} or with rows like these."
 
 
 def _distances(values: np.ndarray, column: Mapping[str, Any]) -> np.ndarray:

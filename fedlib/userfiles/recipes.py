@@ -13,18 +13,18 @@ from torch import Tensor
 from fedlib.data import Dataset, Split
 from fedlib.data.sources.samples import Samples, typical_peak
 from fedlib.errors import InputError
-from fedlib.userfiles import inputs, likeness
+from fedlib.userfiles import inputs
 from fedlib.userfiles.column_fits import (
-    Column,
     fit_category,
     fit_number,
     is_used,
     unit_ranks,
     width,
 )
-from fedlib.userfiles.crowds import CROWD, once_a_subject, share_at_most
+from fedlib.userfiles.crowds import CROWD, once_a_subject
 from fedlib.userfiles.image_folders import check_memory
 from fedlib.userfiles.scores import client_list
+from fedlib.userfiles.usual_cells import fit_usual
 
 OUTLYING = 100  # catches 0..255 among 0..1
 _OTHER_UNIT = 5  # catches mmol/l among mg/dl, and centimetres among millimetres
@@ -102,31 +102,7 @@ def _fit_columns(
     kept = [values[column["name"]] for column in columns]
     kept = [given if given.dtype == object else given.astype(float) for given in kept]
     recipe = samples.form | {"shape": shape, "columns": columns}
-    return recipe | _usual(kept, columns, splits), inputs.encoded(kept, columns), notes
-
-
-def _usual(
-    values: Sequence[np.ndarray], columns: Sequence[Column], splits: Sequence[Split]
-) -> dict[str, Any]:
-    """How often each column is empty or unknown: at each client, and at most at any.
-
-    These shares change no answer: they only tell `predict` what to refuse. So held-out rows count
-    too. A client with too few rows has no shares of its own.
-    """
-    owned = [np.concatenate([split.train, split.val, split.test]) for split in splits]
-    odd = [likeness.odd_cells(*pair) for pair in zip(values, columns, strict=True)]
-    marked = {kind: np.column_stack([each[kind] for each in odd]) for kind in ("empty", "unknown")}
-
-    def shares(rows: np.ndarray) -> dict[str, list[float]]:
-        return {kind: share_at_most(cells[rows]).tolist() for kind, cells in marked.items()}
-
-    own = [shares(rows) if len(rows) >= CROWD else None for rows in owned]
-    crowds = [shares(np.concatenate(owned)), *filter(None, own)]
-    anyone = {kind: np.max([each[kind] for each in crowds], axis=0).tolist() for kind in marked}
-    for j, given in enumerate(values):
-        if all(len(pd.unique(given[rows])) == 1 for rows in owned):
-            anyone["unknown"][j] = 1.0  # it describes the client, so a new one brings a new value
-    return {"usual": anyone, "usual_by_client": own}
+    return recipe | fit_usual(kept, columns, splits), inputs.encoded(kept, columns), notes
 
 
 def _levels(values: np.ndarray, samples: Samples, train: np.ndarray) -> pd.Series:

@@ -1,0 +1,61 @@
+"""How often each column was empty or unknown, which `likeness` compares new rows with.
+
+These numbers change no answer: they only tell `predict` what to refuse. So held-out rows count too.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import betaincinv
+
+from fedlib.data import Split
+from fedlib.userfiles.column_fits import Column
+from fedlib.userfiles.crowds import CROWD
+from fedlib.userfiles.likeness import Cells, judged
+
+_KINDS = ("empty", "unknown", "held")
+
+
+def fit_usual(
+    values: Sequence[np.ndarray], columns: Sequence[Column], splits: Sequence[Split]
+) -> dict[str, Any]:
+    """What is "usual" at any client, which all may know; and "usual_by_client", for each alone."""
+    owned = [np.concatenate([split.train, split.val, split.test]) for split in splits]
+    crowded = [client for client, rows in enumerate(owned) if len(rows) >= CROWD]
+    anyone = np.zeros((len(_KINDS), len(columns)))
+    own = np.zeros((len(crowded), *anyone.shape))
+    for j, (given, column) in enumerate(zip(values, columns, strict=True)):
+        cells = judged(given, column)
+        own[:, :, j] = np.reshape(
+            [_counted(cells.of(owned[c])) for c in crowded], (-1, len(_KINDS))
+        )
+        empty, unknown, _ = np.fmax.reduce([_counted(cells), *own[:, :, j]])
+        if all(len(pd.unique(given[rows])) == 1 for rows in owned):
+            unknown = 1  # the column describes the client, so a new client brings a new value
+        anyone[:, j] = empty, unknown, 0
+    anyone = np.nan_to_num(anyone.round(1), nan=1)
+    own = np.where(np.isnan(own), anyone, np.ceil(1000 * own) / 1000)
+    by_client = dict(zip(crowded, map(_by_kind, own), strict=True))
+    return {
+        "usual": _by_kind(anyone),
+        "usual_by_client": list(map(by_client.get, range(len(owned)))),
+    }
+
+
+def _counted(cells: Cells) -> tuple[float, float, float]:
+    return _share_at_most(cells.empty), _share_at_most(cells.unknown[~cells.empty]), cells.held()
+
+
+def _share_at_most(marked: np.ndarray) -> float:
+    """The share that the truth is 95% sure to stay under. NaN if there is no crowd to tell it."""
+    if len(marked) < CROWD:
+        return np.nan
+    if marked.all():
+        return 1.0
+    return betaincinv(marked.sum() + 1, len(marked) - marked.sum(), 0.95)
+
+
+def _by_kind(numbers: np.ndarray) -> dict[str, list[float]]:
+    return dict(zip(_KINDS, numbers.tolist(), strict=True))
