@@ -11,7 +11,7 @@ _MANY_SUBJECTS = 40
 
 
 def once_a_subject(values: np.ndarray, subjects: np.ndarray | None) -> np.ndarray:
-    """Without a subject's repeats, so that one patient's ten visits do not make her age common.
+    """Without a subject's repeats, so that one patient's ten visits do not make an age common.
 
     Among few subjects hardly any value would then be common, so each may count several times.
     """
@@ -31,28 +31,22 @@ def landmarks(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     rare = _without_outliers(np.repeat(distinct[~is_common], counts[~is_common]))
     if len(rare) < CROWD:
         return distinct[is_common], np.empty(0)
-    crowds = np.array_split(rare, len(rare) // CROWD)
-    means = [mean for crowd in crowds if _is_central(mean := _mean(crowd), crowd)]
-    if len(means) < 2:  # one point would make no scale
-        means = [_mean(rare) - rare.std(), _mean(rare) + rare.std()]
-    return distinct[is_common], np.array(means)
-
-
-def _mean(crowd: np.ndarray) -> float:
-    return float(crowd.sum() / len(crowd))
-
-
-def _is_central(mean: float, crowd: np.ndarray) -> bool:
-    """Whether a mean lies well inside its sorted crowd. If not, it mostly tells of an outlier."""
-    return bool(crowd[_EITHER_SIDE - 1] <= mean <= crowd[-_EITHER_SIDE])
+    edges = np.linspace(0, len(rare), len(rare) // CROWD + 1).round().astype(int)
+    starts, ends = edges[:-1], edges[1:]
+    means = np.add.reduceat(rare, starts) / (ends - starts)
+    # A mean that does not lie well inside its crowd mostly tells of one outlier.
+    central = (rare[starts + _EITHER_SIDE - 1] <= means) & (means <= rare[ends - _EITHER_SIDE])
+    if central.sum() < 2:  # one point would make no scale
+        return distinct[is_common], rare.mean() + rare.std() * np.array([-1, 1])
+    return distinct[is_common], means[central]
 
 
 def _without_outliers(ordered: np.ndarray) -> np.ndarray:
     """Without the values at either end that would drag the first or last crowd's mean away."""
     while len(ordered) >= CROWD:
-        if _mean(ordered[:CROWD]) < ordered[_EITHER_SIDE - 1]:
+        if ordered[:CROWD].mean() < ordered[_EITHER_SIDE - 1]:
             ordered = ordered[1:]
-        elif _mean(ordered[-CROWD:]) > ordered[-_EITHER_SIDE]:
+        elif ordered[-CROWD:].mean() > ordered[-_EITHER_SIDE]:
             ordered = ordered[:-1]
         else:
             break

@@ -79,9 +79,10 @@ def _column(old: Column, format: int, held: Mapping[int, str]) -> Column:
 
 
 def _straight_line(mean: float, std: float) -> Column:
-    """Format 1 did not rank. A value was in order within four deviations of the mean."""
+    """Format 1 did not rank, and its mean and deviation are all that tells of the usual sizes."""
     ends = [mean - 1e6 * std, mean + 1e6 * std]
-    sizes = np.array([max(abs(mean) - 4 * std, std / 1000), abs(mean) + 4 * std])
+    reach = 4 if abs(mean) > std else 40  # a column of mostly zeros has its other values far out
+    sizes = np.array([max(abs(mean) - reach * std, std / 1000), abs(mean) + reach * std])
     smallest, largest = inputs.magnitudes(sizes)
     return {
         "quantiles": ends,

@@ -111,7 +111,7 @@ def read_columns(samples: Any, recipe: Mapping[str, Any]) -> tuple[np.ndarray, l
     """Each row's number, and the values in each of the recipe's columns."""
     if recipe["inputs"] != "table":
         x = read_array(samples, recipe)
-        return np.arange(len(x)), list(x.T.astype(float))
+        return np.arange(len(x)), list(x.T)
     import pandas as pd
 
     if isinstance(samples, str) or hasattr(samples, "__fspath__"):
@@ -147,10 +147,10 @@ def encoded(values: Sequence[np.ndarray], columns: Sequence[Mapping[str, Any]]) 
     inputs = []
     for given, column in zip(values, columns, strict=True):
         if "categories" not in column:
-            inputs += _number_inputs(given, column)
+            inputs += [each.astype("f4") for each in _number_inputs(given, column)]
         if column["other"]:
             inputs += _one_hot(places(given, column), column["other"])
-    return torch.from_numpy(np.stack(inputs, axis=1, dtype=np.float32))
+    return torch.from_numpy(np.stack(inputs, axis=1))
 
 
 def _number_inputs(values: np.ndarray, column: Mapping[str, Any]) -> list[np.ndarray]:

@@ -53,7 +53,7 @@ def fit_inputs(
     if samples.x.ndim > 2:
         train, notes = _on_one_scale(samples, splits)
         return *_fit_scale(samples, splits, train, standardise), notes
-    values = {f"feature {j}": column for j, column in enumerate(samples.x.T)}
+    values = {f"feature {j}": column for j, column in enumerate(np.asarray(samples.x, "f4").T)}
     if standardise:
         return _fit_columns(values, samples, splits, widen)
     train = np.concatenate([split.train for split in splits])
@@ -100,7 +100,6 @@ def _fit_columns(
     shape = (sum(map(width, columns)),)
     check_memory("The table" if is_table else "The array", 3 * len(samples.y) * shape[0])
     kept = [values[column["name"]] for column in columns]
-    kept = [given if given.dtype == object else given.astype(float) for given in kept]
     recipe = samples.form | {"shape": shape, "columns": columns}
     return recipe | fit_usual(kept, columns, splits), inputs.encoded(kept, columns), notes
 

@@ -64,7 +64,7 @@ def test_each_landmark_is_a_common_value_or_lies_inside_a_crowd_of_its_own(seed,
             for a in range(used, len(rare))
             for b in range(a + 10, min(a + 20, len(rare) + 1))
         )
-        _, used = next((a, b) for a, b in crowds if rare[a:b].sum() / (b - a) == mean)
+        _, used = next((a, b) for a, b in crowds if abs(rare[a:b].mean() / mean - 1) < 1e-12)
         assert min(np.sum(rare <= mean), np.sum(rare >= mean)) >= 3
 
 
