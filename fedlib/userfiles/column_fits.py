@@ -12,6 +12,7 @@ from fedlib.userfiles.crowds import CROWD, landmarks
 
 _QUANTILES = 100  # at most
 _CODES = 12  # at most; a column with more whole numbers is a count or a measurement
+_SMALL_TABLE = 3 * CROWD  # rows; in a larger one, a column that makes no scale is not used
 _FOR_A_UNIT = 30  # fewer numbers do not show which sizes are usual
 
 Column = dict[str, Any]
@@ -31,14 +32,13 @@ def fit_number(name: str, values: np.ndarray) -> Column:
     """
     known = values[~np.isnan(values)]
     common, means = landmarks(known)
-    points = np.union1d(common, means)
+    points, distinct = np.union1d(common, means), np.unique(known)
     if len(points) >= 2:
         curve = _ranking(points, known)
-    elif len(values) < 3 * CROWD:
+    elif len(values) < _SMALL_TABLE and len(distinct) > 1:
         curve = _logarithmic()
     else:
         curve = {"quantiles": [0.0], "ranks": [0.0], "mean": 0.0, "std": 1.0, "fill": 0.0}
-    distinct = np.unique(known)
     are_codes = len(common) >= 2 and len(distinct) <= _CODES and not (distinct % 1).any()
     codes = common.tolist() if are_codes else []
     counts = [int(np.sum(known == code)) for code in codes]

@@ -25,6 +25,7 @@ _OTHER_SCALE = 50  # catches 0..255 for 0..1
 _FEW_ROWS = 10  # fewer odd cells than this may be one unusual patient's, and are only counted
 # Of the cells that were in order in training, the shares that may now be empty, or unknown.
 _MORE_EMPTY, _MORE_UNKNOWN = 0.5, 0.1
+_UNREMARKED = 0.05  # and the share that may be empty without a warning
 _NAMED = 5  # findings in one warning
 
 
@@ -84,7 +85,7 @@ def checked_input(
             _check_cells(name, cells.of(members), rows[members], expected, whose)
         if cells.unknown.any():
             remarks.append(_unknown_values(name, cells, rows, ""))
-        if cells.empty.sum() > len(rows) * _allowed(usual["empty"][j], _MORE_EMPTY):
+        if _exceeds(cells.empty, _allowed(usual["empty"][j], _UNREMARKED)):
             remarks.append(_empty_cells(name, cells, ""))
     if len(remarks) > _NAMED:
         remarks[_NAMED:] = [f"There are {len(remarks) - _NAMED:,} more such findings."]
@@ -126,14 +127,18 @@ def _allowed(usual: float, leeway: float) -> float:
 
 
 def _too_many(marked: np.ndarray, share: float) -> bool:
+    return bool(marked.sum() >= _FEW_ROWS) and _exceeds(marked, share)
+
+
+def _exceeds(marked: np.ndarray, share: float) -> bool:
     """Whether more than this share of cells is marked, and by more than chance explains."""
     deviation = math.sqrt(len(marked) * share * (1 - share))
-    return bool(marked.sum() >= _FEW_ROWS and marked.sum() > len(marked) * share + 3 * deviation)
+    return bool(marked.sum() > len(marked) * share + 3 * deviation)
 
 
 def _empty_cells(name: str, cells: Cells, whose: str) -> str:
     count = f"{cells.empty.sum():,} of {len(cells.empty):,} rows{whose}"
-    return f"{name} is empty in {count}, which is far more often than in training."
+    return f"{name} is empty in {count}, which is more often than in training."
 
 
 def _unknown_values(name: str, cells: Cells, rows: np.ndarray, whose: str) -> str:

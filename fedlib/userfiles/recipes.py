@@ -14,13 +14,7 @@ from fedlib.data import Dataset, Split
 from fedlib.data.sources.samples import Samples, typical_peak
 from fedlib.errors import InputError
 from fedlib.userfiles import inputs
-from fedlib.userfiles.column_fits import (
-    fit_category,
-    fit_number,
-    is_used,
-    unit_ranks,
-    width,
-)
+from fedlib.userfiles.column_fits import fit_category, fit_number, is_used, unit_ranks, width
 from fedlib.userfiles.crowds import CROWD, once_a_subject
 from fedlib.userfiles.image_folders import check_memory
 from fedlib.userfiles.scores import client_list
@@ -42,11 +36,10 @@ def fit_inputs(
     ready-made module, which has one input for each column of numbers.
     """
     if samples.roles:
-        kinds = {name: samples.roles[name] for name in samples.x}
         values = {
-            name: inputs.column_values(samples.x[name], is_category=kind == "category")
-            for name, kind in kinds.items()
-            if kind in ("number", "category")
+            name: inputs.column_values(words, is_category=samples.roles[name] == "category")
+            for name, words in samples.x.items()
+            if samples.roles[name] in ("number", "category")
         }
         return _fit_columns(values, samples, splits, widen)
     check_memory("The array", samples.x.size)

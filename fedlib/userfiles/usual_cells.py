@@ -25,16 +25,16 @@ def fit_usual(
     owned = [np.concatenate([split.train, split.val, split.test]) for split in splits]
     crowded = [client for client, rows in enumerate(owned) if len(rows) >= CROWD]
     anyone = np.zeros((len(_KINDS), len(columns)))
-    own = np.zeros((len(crowded), *anyone.shape))
+    own = np.zeros((len(crowded), *anyone.shape))  # by client, kind and column
     for j, (given, column) in enumerate(zip(values, columns, strict=True)):
         cells = judged(given, column)
-        own[:, :, j] = np.reshape(
-            [_counted(cells.of(owned[c])) for c in crowded], (-1, len(_KINDS))
-        )
+        for i, client in enumerate(crowded):
+            own[i, :, j] = _counted(cells.of(owned[client]))
         empty, unknown, _ = np.fmax.reduce([_counted(cells), *own[:, :, j]])
         if all(len(pd.unique(given[rows])) == 1 for rows in owned):
             unknown = 1  # the column describes the client, so a new client brings a new value
-        anyone[:, j] = empty, unknown, 0
+        anyone[:, j] = empty, unknown, 0  # no value has to occur in just anyone's rows
+    # Every site sees these shares, so they are too coarse to count rows by.
     anyone = np.nan_to_num(anyone.round(1), nan=1)
     own = np.where(np.isnan(own), anyone, np.ceil(1000 * own) / 1000)
     by_client = dict(zip(crowded, map(_by_kind, own), strict=True))
