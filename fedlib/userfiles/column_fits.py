@@ -85,7 +85,7 @@ def _magnitudes(known: np.ndarray) -> list[float]:
     if len(sizes) < _FOR_A_UNIT:
         return []
     common, means = (inputs.magnitudes(np.exp(logs)) for logs in landmarks(np.log(sizes)))
-    between = np.arange(means.min(), means.max() + 1) if len(means) else []
+    between = np.arange(means.min(), means.max() + 1) if len(means) else np.empty(0)
     return np.union1d(common, between).tolist()
 
 

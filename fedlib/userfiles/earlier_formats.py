@@ -13,7 +13,7 @@ from fedlib.userfiles.loader import SOURCE, Layers
 from fedlib.userfiles.saved_models import ABOUT, damaged, find_model, model_note
 
 # The first release read only arrays of images, and did not say so.
-_UNSTATED = {"inputs": "arrays", "channels_last": False, "dark_ground": False}
+_UNSTATED: dict[str, Any] = {"inputs": "arrays", "channels_last": False, "dark_ground": False}
 _UNKNOWN = 0.5  # these formats do not say how often a value was unknown, so many may be
 
 
