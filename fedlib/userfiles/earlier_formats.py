@@ -13,13 +13,13 @@ from fedlib.userfiles.loader import SOURCE, Layers
 from fedlib.userfiles.saved_models import ABOUT, damaged, find_model, model_note
 
 # The first release read only arrays of images, and did not say so.
-_UNSTATED: dict[str, Any] = {"inputs": "arrays", "channels_last": False, "dark_ground": False}
+_UNSTATED = {"inputs": "arrays", "channels_last": False, "dark_ground": False}
 _UNKNOWN = 0.5  # these formats do not say how often a value was unknown, so many may be
 
 
-def migrated(old: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+def migrated(saved: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """A record that gives every sample the input that it always had."""
-    old = _UNSTATED | {"other_files": [SOURCE]} | dict(old)
+    old: dict[str, Any] = {**_UNSTATED, "other_files": [SOURCE], **saved}
     try:
         record = _described(old)
         held = _held_categories(old, folder)

@@ -48,7 +48,7 @@ def predict(
     read = {"table": _rows, "arrays": _arrays, "image files": _images}[about["inputs"]]
     samples, owners, places = read(data, about)
     if not len(samples):
-        raise InputError(f"{source} holds no samples. Give {about['inputs']}, as in training.")
+        raise InputError(f"{source} holds no samples. Give some like those trained on.")
     if client is not None:
         owners = np.full(len(samples), str(client))
     elif owners is None or not any(owners):
@@ -139,7 +139,8 @@ def _model_names(about: Mapping[str, Any], client: str) -> list[str]:
             raise InputError(f"There is no client {client!r}, but there is {known!r}. Spell it so.")
     shared = export.SHARED in about["other_files"]
     answer = "FedAvg's shared model" if shared else "the mean answer of all clients' models"
-    warnings.warn(f"Client {client!r} took no part in training, so it gets {answer}.", stacklevel=3)
+    why = f"Client {client!r} took no part in training" if client else "A sample names no client"
+    warnings.warn(f"{why}, so it gets {answer}.", stacklevel=3)
     return [export.SHARED] if shared else list(about["files"].values())
 
 
