@@ -82,7 +82,7 @@ def _fit_columns(
     if not columns:
         raise InputError(
             f"No column varies among enough training rows: it takes {CROWD} rows that differ from "
-            "the rest. Add rows, or features to learn from."
+            "the rest. Add features to learn from, or more rows."
         )
     notes = notes[:_NOTED]
     if too_rare:

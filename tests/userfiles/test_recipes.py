@@ -57,14 +57,16 @@ def test_each_landmark_is_a_common_value_or_lies_inside_a_crowd_of_its_own(seed,
     assert all(np.sum(values == value) >= 10 for value in common)
     rare = values[~np.isin(values, common)]
     assert len(rare) >= 10 or not len(means)
-    used = 0
-    for mean in means if len(means) > 2 else []:  # two may be a mean less and plus a deviation
-        crowds = (
-            (a, b)
-            for a in range(used, len(rare))
-            for b in range(a + 10, min(a + 20, len(rare) + 1))
+    if len(means) <= 2:  # they may be one mean, less and plus a deviation
+        return
+    used = 0  # rows that the crowds so far have taken
+    for mean in means:
+        used = next(
+            end
+            for end in range(used + 10, len(rare) + 1)
+            for start in range(max(used, end - 15), end - 9)
+            if abs(rare[start:end].mean() / mean - 1) < 1e-12
         )
-        _, used = next((a, b) for a, b in crowds if abs(rare[a:b].mean() / mean - 1) < 1e-12)
         assert min(np.sum(rare <= mean), np.sum(rare >= mean)) >= 3
 
 
@@ -145,7 +147,7 @@ def test_a_table_too_small_for_a_crowd_is_read_on_a_fixed_scale():
     recipe, x, _ = fitted(pd.DataFrame({"dose": dose}))
     np.testing.assert_allclose(x[:, 0], np.arcsinh(dose) / 2, atol=0.07)
     assert recipe == fitted(pd.DataFrame({"dose": dose + 1}))[0]
-    with pytest.raises(InputError, match=r"10 rows that differ.*Add rows"):
+    with pytest.raises(InputError, match=r"10 rows that differ.*more rows"):
         fitted(pd.DataFrame({"ward": list("aabbcc")}))
 
 
