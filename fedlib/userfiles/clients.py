@@ -107,7 +107,8 @@ def personalize(
             samples = join_copies(samples)
         print(preparation.describe(samples), file=sys.stderr)
         splits, held = split_clients(samples, seed, validate, split)
-        recipe, x, doubts = recipes.fit_inputs(samples, splits, standardise)
+        widen = not isinstance(model, nn.Module)  # a ready-made module has its width already
+        recipe, x, doubts = recipes.fit_inputs(samples, splits, standardise, widen)
     x = x.to(default_device())
     net, constants = _network(model, x, len(samples.class_names), seed)
     y, classes = _labels(samples.y, samples.class_names, net.classes)

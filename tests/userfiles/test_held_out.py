@@ -164,7 +164,7 @@ def test_a_level_of_folders_names_the_subjects_and_predict_reads_it(tmp_path, co
         (site, label) for site in "ab" for label in "xy"
     }
     result = personalize(root, "local", model="mlp", rounds=1, out=tmp_path / "out")
-    both = result.predictions.merge(predict(tmp_path / "out", root), on="file")
+    both = result.predictions.merge(predict(tmp_path / "out", root), on=["client", "file"])
     np.testing.assert_allclose(both.p_x_x, both.p_x_y, atol=1e-5)
 
 

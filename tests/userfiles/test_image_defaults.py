@@ -35,7 +35,7 @@ def test_the_users_own_split_is_kept_and_predict_agrees(tmp_path, layout, capsys
     result = personalize(root, "fedavg-ft", model="lenet", rounds=1, out=tmp_path / "out")
     assert "Classes: cat (16), dog (16)" in capsys.readouterr().err
     assert result.table[["n_train", "n_test"]].to_numpy().tolist() == [[12, 4]] * 2
-    both = result.predictions.merge(predict(tmp_path / "out", root), on="file")
+    both = result.predictions.merge(predict(tmp_path / "out", root), on=["client", "file"])
     assert len(both) == 8 and both.file.str.contains("Testing").all()
     np.testing.assert_allclose(both.p_cat_x, both.p_cat_y, atol=1e-5)
     one = predict(tmp_path / "out", root / both.file[0], both.client[0])

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from sklearn import datasets
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
+from torch import nn
 
 from fedlib import InputError, personalize, predict
 from fedlib.personal.methods.fedavg import FedAvg
@@ -133,7 +134,7 @@ def test_a_code_that_is_called_an_id_is_used():
     ],
 )
 def test_unclear_text_is_refused_unless_called_a_category(values):
-    table = noise().assign(odd=np.resize(values, 480))
+    table = noise(1800).assign(odd=np.resize(values, 1800))  # ten training rows of each value
     with pytest.raises(InputError, match="--category odd"):
         read(table)
     assert personalize(table, category="odd", **QUICK).prepare(table).shape[1] == 3 + len(values)
@@ -160,12 +161,17 @@ def test_a_few_codes_for_missing_do_not_flatten_a_column(as_arrays):
 
 
 def test_numbers_are_the_normal_scores_of_their_distinct_values_standardised():
-    table = noise(16).assign(
-        dose=[-999999, 0, 0, 7] * 4, fold=["train"] * 12 + ["test"] * 4, site="x"
+    table = noise(48).assign(
+        dose=[-999999.5, 0, 0, 7] * 12, fold=["train"] * 40 + ["test"] * 8, site="x"
     )
     # The three values get the scores -z, 0 and z, whose deviation over the rows is z / √2.
-    prepared = personalize(table, **QUICK).prepare(table.assign(dose=[-999999, 0, 3.5, 9] * 4))
+    prepared = personalize(table, **QUICK).prepare(table.assign(dose=[-999999.5, 0, 3.5, 9] * 12))
     np.testing.assert_allclose(prepared[:4, 3], np.sqrt(2) * np.array([-1, 0, 0.5, 1]), atol=1e-6)
+
+
+def test_a_ready_made_module_keeps_one_input_for_a_column_of_codes():
+    table = noise().assign(code=np.arange(480) % 4)
+    assert personalize(table, model=nn.Linear(4, 2), **QUICK).prepare(table).shape == (480, 4)
 
 
 def test_a_column_of_train_and_test_is_the_split():
@@ -280,7 +286,7 @@ def test_predict_reads_a_file_as_training_does_whatever_its_decimal_mark(tmp_pat
     table.drop(columns="ill").iloc[:, ::-1].to_csv(tmp_path / "plain.csv", index=False)
     result = personalize(tmp_path / "semi.csv", "fedavg-ft", rounds=20, out=out, **COLUMNS)
     answers = predict(out, tmp_path / "semi.csv")
-    assert list(answers) == ["prediction", "p_no", "p_yes"]
+    assert list(answers) == ["row", "client", "prediction", "p_no", "p_yes"]
     assert np.mean(answers.prediction == table.ill) > 0.95
     np.testing.assert_allclose(
         answers.p_yes[result.predictions.row - 2], result.predictions.p_yes, atol=1e-5
@@ -330,7 +336,7 @@ def test_a_client_that_took_no_part_is_served(tmp_path):
 def test_a_site_is_handed_nothing_of_anothers_text_and_loses_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDLIB_CACHE", str(tmp_path / "cache"))
     table = learnable().assign(ward=np.resize(["east", "west"], 480))
-    table["ward"] = table.ward.mask((table.site == "x") & (table.a > 1), "Mrs Doe's isolation")
+    table["ward"] = table.ward.mask((table.site == "x") & (table.a > 2), "Mrs Doe's isolation")
     table["remark"] = [f"Mrs Doe {i} rang" if s == "x" else "" for i, s in enumerate(table.site)]
     personalize(table, out=tmp_path / "out", **QUICK)
     written = [p for p in tmp_path.rglob("*") if p.is_file()]
@@ -340,7 +346,7 @@ def test_a_site_is_handed_nothing_of_anothers_text_and_loses_nothing(tmp_path, m
         stat.S_IMODE(p.stat().st_mode) for p in (tmp_path / "cache").rglob("*") if p.is_dir()
     } == {0o700}
     about = json.loads((tmp_path / "out" / "personalize.json").read_text())
-    assert about["columns"][-1]["categories"] == [None] * 3
+    assert len(about["columns"][-1]["categories"]) == 2  # the isolation ward has too few rows
 
     (tmp_path / "y" / "models").mkdir(parents=True)
     for name in ("personalize.json", "client_model.py", "models/y.safetensors"):
@@ -351,7 +357,8 @@ def test_a_site_is_handed_nothing_of_anothers_text_and_loses_nothing(tmp_path, m
         predict(tmp_path / "y", own)
     )
     prepare = runpy.run_path(str(tmp_path / "y" / "client_model.py"))["prepare"]
-    assert prepare(table[table.ward.str.contains("Doe")])[:, -3:].sum() == 0
+    isolated = table[table.ward.str.contains("Doe")]
+    assert prepare(isolated).equal(prepare(isolated.assign(ward="a ward that nobody had")))
 
 
 @pytest.mark.parametrize("below", ["", "\n", "\n5,6,z", "\n5,6,z\n7,8,z\n"])
