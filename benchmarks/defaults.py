@@ -24,9 +24,9 @@ from benchmarks.practice_markets import NETWORKS, market, splits_of
 from fedlib import personalize, select
 from fedlib.files import csv_text, write_text
 from fedlib.seeds import stream
-from fedlib.userfiles import recipes
-from fedlib.userfiles.ensemble import Ensemble
-from fedlib.userfiles.team import METHODS, VOTES
+from fedlib.userfiles.personalizing.features import recipes
+from fedlib.userfiles.selecting.ensemble import Ensemble
+from fedlib.userfiles.selecting.team import METHODS, VOTES
 
 SEEDS, K = (11, 12, 13), 4
 

@@ -7,13 +7,18 @@ from fedlib import plugins
 from fedlib.errors import InputError
 
 if TYPE_CHECKING:
-    from fedlib.userfiles.clients import personalize
-    from fedlib.userfiles.prediction import predict
-    from fedlib.userfiles.selection import select
-    from fedlib.userfiles.team import Team
+    from fedlib.userfiles.personalizing.clients import personalize
+    from fedlib.userfiles.personalizing.prediction import predict
+    from fedlib.userfiles.selecting.selection import select
+    from fedlib.userfiles.selecting.team import Team
 
 __all__ = ["InputError", "Team", "personalize", "predict", "select"]
-_HOMES = {"Team": "team", "personalize": "clients", "predict": "prediction", "select": "selection"}
+_HOMES = {
+    "Team": "selecting.team",
+    "select": "selecting.selection",
+    "personalize": "personalizing.clients",
+    "predict": "personalizing.prediction",
+}
 
 plugins.install()
 

@@ -20,7 +20,7 @@ BRIEF = {"13": {}, "14": {"rounds": 1, "method": "local"}, "16": {"budget": 1}}
 @pytest.fixture(autouse=True)
 def _quickly(monkeypatch, tmp_path):
     skip_rendering(monkeypatch)
-    monkeypatch.setattr("fedlib.userfiles.training.MAX_ROUNDS", 2)
+    monkeypatch.setattr("fedlib.userfiles.personalizing.training.MAX_ROUNDS", 2)
     monkeypatch.setenv("FEDLIB_RESULTS", str(tmp_path))
 
 

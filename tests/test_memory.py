@@ -12,7 +12,7 @@ from fedlib.cohort import devices
 from fedlib.errors import InputError
 from fedlib.personal import Federation
 from fedlib.runs import machine
-from fedlib.userfiles.image_folders import check_memory
+from fedlib.userfiles.personalizing.reading.image_folders import check_memory
 
 GIB = 2**30
 UNLIMITED = 2**63 - 4096  # as cgroups v1 writes it

@@ -25,7 +25,9 @@ each_notebook = pytest.mark.parametrize("notebook", all_notebooks(), ids=lambda 
 @pytest.fixture(autouse=True)
 def _quickly(monkeypatch):
     skip_rendering(monkeypatch)
-    monkeypatch.setattr("fedlib.userfiles.training.MAX_ROUNDS", 4)  # nbval trains until done
+    monkeypatch.setattr(
+        "fedlib.userfiles.personalizing.training.MAX_ROUNDS", 4
+    )  # nbval trains until done
 
 
 def tables(folder):

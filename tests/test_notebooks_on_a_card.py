@@ -31,7 +31,7 @@ ROWS = {
 @pytest.mark.parametrize("notebook", all_notebooks(), ids=lambda n: n.name)
 def test_a_notebook(notebook, tmp_path, monkeypatch):
     skip_rendering(monkeypatch)
-    monkeypatch.setattr("fedlib.userfiles.training.MAX_ROUNDS", 2)
+    monkeypatch.setattr("fedlib.userfiles.personalizing.training.MAX_ROUNDS", 2)
     number = notebook.name[:2]
     with pretend_card() as card:
         notebook.listing({})

@@ -45,7 +45,7 @@ def select(
     MARKET_DIR holds .safetensors, .pt or .pth files, and a market.csv with the columns file,
     score and size.
     """
-    from fedlib.userfiles.selection import select
+    from fedlib.userfiles.selecting.selection import select
 
     team = select(market_dir, **given, **_settings(pairs, "market", *given))
     click.echo(csv_text(team.table if everyone else team.members), nl=False)
@@ -100,7 +100,7 @@ def personalize(file: Path, pairs: Sequence[tuple[str, str]], **given: Any) -> N
     """
     if file.exists():  # said first, since importing PyTorch alone takes seconds
         click.echo(f"Reading {file}", err=True)
-    from fedlib.userfiles.clients import personalize
+    from fedlib.userfiles.personalizing.clients import personalize
 
     given["method"] = given["method"] or None
     result = personalize(str(file), **given, **_settings(pairs, "data", *given))
@@ -118,7 +118,7 @@ def predict(**given: Any) -> None:
 
     DATA is a CSV table, an .npz, an image or a folder of images, like the one trained on.
     """
-    from fedlib.userfiles.prediction import predict
+    from fedlib.userfiles.personalizing.prediction import predict
 
     click.echo(csv_text(predict(**given)), nl=False)
 

@@ -9,7 +9,7 @@ from fedlib import InputError, personalize
 from fedlib.data.sources.samples import lookalikes
 from fedlib.seeds import stream
 from fedlib.userfiles import commands
-from fedlib.userfiles.preparation import read_samples
+from fedlib.userfiles.personalizing.reading.preparation import read_samples
 
 N = 600
 CODE = stream(0, "code").integers(36, size=N)
@@ -141,7 +141,7 @@ def test_a_folder_of_data_files_is_told_how_to_join_them(tmp_path, files, messag
 
 def test_a_large_table_is_announced_before_its_cells_are_checked(tmp_path, monkeypatch):
     table().to_csv(path := tmp_path / "t.csv", index=False)
-    monkeypatch.setattr("fedlib.userfiles.tables._SLOW_CELLS", 5 * N)
+    monkeypatch.setattr("fedlib.userfiles.personalizing.reading.tables._SLOW_CELLS", 5 * N)
     monkeypatch.setattr("fedlib.userfiles.inputs.plain", None)
     options = f"--label ill --client site --out {tmp_path}/out".split()
     said = CliRunner().invoke(commands.personalize, [str(path), *options]).stderr

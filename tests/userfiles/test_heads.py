@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fedlib.models import build, named_layers
-from fedlib.userfiles.heads import classifiers, named
+from fedlib.userfiles.selecting.heads import classifiers, named
 
 
 def linear(**layers):

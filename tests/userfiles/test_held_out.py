@@ -13,10 +13,11 @@ from PIL import Image
 from fedlib import InputError, personalize, predict
 from fedlib.data.sources.samples import Samples
 from fedlib.seeds import stream
-from fedlib.userfiles import commands, splits
-from fedlib.userfiles.copies import join_copies, original_rows
-from fedlib.userfiles.image_folders import image_files
-from fedlib.userfiles.preparation import read_samples
+from fedlib.userfiles import commands
+from fedlib.userfiles.personalizing.reading import splits
+from fedlib.userfiles.personalizing.reading.copies import join_copies, original_rows
+from fedlib.userfiles.personalizing.reading.image_folders import image_files
+from fedlib.userfiles.personalizing.reading.preparation import read_samples
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 COLUMNS = {"label": "ill", "client": "site"}

@@ -13,7 +13,7 @@ from torch import nn
 from fedlib import InputError, personalize, predict
 from fedlib.seeds import stream
 from fedlib.userfiles import commands, inputs
-from fedlib.userfiles.image_folders import read_folder
+from fedlib.userfiles.personalizing.reading.image_folders import read_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 RELEASED = Path(__file__).parents[1] / "released"

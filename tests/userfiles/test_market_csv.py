@@ -1,7 +1,7 @@
 import pytest
 
 from fedlib.errors import InputError
-from fedlib.userfiles import market_csv
+from fedlib.userfiles.selecting import market_csv
 
 EXPECTED = [("a.pt", 0.93, 1200), ("bé.pt", 0.575, 80)]
 

@@ -16,7 +16,7 @@ from fedlib import InputError, Team, select
 from fedlib.oneshot.checked import support, trusted_sizes
 from fedlib.seeds import drawing_from, stream, torch_stream
 from fedlib.userfiles.checkpoints import Checkpoint
-from fedlib.userfiles.label_orders import stated_labels
+from fedlib.userfiles.selecting.label_orders import stated_labels
 
 X = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
 

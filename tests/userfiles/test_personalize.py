@@ -13,7 +13,9 @@ from fedlib import personal, personalize
 from fedlib.data import load_dataset
 from fedlib.errors import InputError
 from fedlib.seeds import drawing_from
-from fedlib.userfiles import clients, commands, export
+from fedlib.userfiles import commands
+from fedlib.userfiles.personalizing import clients
+from fedlib.userfiles.personalizing.saving import export
 
 NAMES = ["=north", "St. Mary's/../ICU", "west"]
 

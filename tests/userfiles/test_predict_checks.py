@@ -46,7 +46,7 @@ def saved(tmp_path_factory):
     out = tmp_path_factory.mktemp("saved")
     options = QUICK | {"method": ["local", "fedavg"], "number": "beds", "category": "ward"}
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
-        patch.setattr("fedlib.userfiles.choice._picture", lambda *_: b"")
+        patch.setattr("fedlib.userfiles.personalizing.choice._picture", lambda *_: b"")
         personalize(patients(), out=out, **options)
     return out
 

@@ -13,9 +13,10 @@ from fedlib import InputError, personalize
 from fedlib.data import Split
 from fedlib.data.sources.samples import Samples
 from fedlib.seeds import stream
-from fedlib.userfiles import inputs, recipes
-from fedlib.userfiles.column_fits import fit_category, fit_number, unit_ranks
-from fedlib.userfiles.crowds import landmarks, once_a_subject
+from fedlib.userfiles import inputs
+from fedlib.userfiles.personalizing.features import recipes
+from fedlib.userfiles.personalizing.features.column_fits import fit_category, fit_number, unit_ranks
+from fedlib.userfiles.personalizing.features.crowds import landmarks, once_a_subject
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 COLUMNS = {"label": "ill", "client": "site"}

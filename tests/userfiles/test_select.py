@@ -16,9 +16,10 @@ from fedlib.errors import InputError
 from fedlib.oneshot.coverage import coverage_vote, select_by_coverage
 from fedlib.oneshot.shares import estimate_shares, smoothed_counts
 from fedlib.seeds import drawing_from, stream
-from fedlib.userfiles import checkpoints, commands, last_layers
-from fedlib.userfiles.ensemble import Ensemble
-from fedlib.userfiles.market_csv import read_market_csv
+from fedlib.userfiles import checkpoints, commands
+from fedlib.userfiles.selecting import last_layers
+from fedlib.userfiles.selecting.ensemble import Ensemble
+from fedlib.userfiles.selecting.market_csv import read_market_csv
 
 SCORES = [0.9, 0.8, 0.85, 0.7, 0.95, 0.1]
 SIZES = [10, 60, 30, 50, 20, 40]

@@ -15,9 +15,11 @@ from torch import nn
 from fedlib import InputError, personalize, predict
 from fedlib.personal.methods.fedavg import FedAvg
 from fedlib.seeds import stream
-from fedlib.userfiles import preparation, spreadsheet, training
-from fedlib.userfiles.copies import join_copies
-from fedlib.userfiles.splits import split_clients
+from fedlib.userfiles import spreadsheet
+from fedlib.userfiles.personalizing import training
+from fedlib.userfiles.personalizing.reading import preparation
+from fedlib.userfiles.personalizing.reading.copies import join_copies
+from fedlib.userfiles.personalizing.reading.splits import split_clients
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 COLUMNS = {"label": "ill", "client": "site"}
@@ -268,7 +270,7 @@ def test_training_ends_at_the_last_round_that_improved_and_resumes_to_it(tmp_pat
 
 
 def test_reaching_the_cap_is_said(monkeypatch):
-    for module in (training.__name__, "fedlib.userfiles.clients"):
+    for module in (training.__name__, "fedlib.userfiles.personalizing.clients"):
         monkeypatch.setattr(f"{module}.MAX_ROUNDS", 4)
     assert "still improving after 4" in personalize(learnable(), "fedavg", **COLUMNS).notes[-1]
 

@@ -17,9 +17,9 @@ from torch import nn
 from fedlib import InputError, personalize
 from fedlib.personal.methods.fedavg import FedAvg
 from fedlib.seeds import stream
-from fedlib.userfiles import preparation
-from fedlib.userfiles.copies import join_copies
-from fedlib.userfiles.splits import split_clients
+from fedlib.userfiles.personalizing.reading import preparation
+from fedlib.userfiles.personalizing.reading.copies import join_copies
+from fedlib.userfiles.personalizing.reading.splits import split_clients
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 COLUMNS = {"label": "ill", "client": "site"}
@@ -79,7 +79,7 @@ def test_the_exported_model_scores_what_was_reported(tmp_path_factory, kind, dty
         raw = np.concatenate([data["x_train"], data["x_test"]]).astype(dtype)
     model = None if kind in ("table", (5,)) else "mlp"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fedlib.userfiles.choice._picture", lambda *_: b"")
+        patch.setattr("fedlib.userfiles.personalizing.choice._picture", lambda *_: b"")
         result = personalize(
             data, method, model=model, rounds=2, seed=seed, out=folder / "out", **options
         )
@@ -200,7 +200,7 @@ class Unsteady(FedAvg):
 
 
 def test_a_client_that_diverges_while_adapting_is_named_in_any_group(monkeypatch):
-    monkeypatch.setattr("fedlib.userfiles.training._SCALARS_AT_ONCE", 1)
+    monkeypatch.setattr("fedlib.userfiles.personalizing.training._SCALARS_AT_ONCE", 1)
     (note,) = personalize(arrays((5,)), Unsteady(), rounds=1).notes
     assert "diverged for client '1'" in note
 
@@ -252,7 +252,7 @@ class Odd(nn.Module):
     ],
 )
 def test_a_module_that_would_break_later_is_refused_before_training(finish, message, monkeypatch):
-    monkeypatch.setattr("fedlib.userfiles.clients.train", None)
+    monkeypatch.setattr("fedlib.userfiles.personalizing.clients.train", None)
     with pytest.raises(InputError, match=message):
         personalize(arrays((5,)), "local", model=Odd(finish))
 

@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from fedlib import InputError, Team, select
-from fedlib.userfiles.last_layers import read_heads
-from fedlib.userfiles.market_csv import read_market_csv
+from fedlib.userfiles.selecting.last_layers import read_heads
+from fedlib.userfiles.selecting.market_csv import read_market_csv
 
 
 def market(folder, states, sizes=(2, 2, 3), save=torch.save, name="{}.pt"):

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from fedlib.errors import InputError
-from fedlib.userfiles.heads import Shapes
+from fedlib.userfiles.selecting.heads import Shapes
 
 CONFIG = "adapter_config.json"
 

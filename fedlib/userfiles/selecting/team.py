@@ -16,9 +16,9 @@ from torch import Tensor
 from fedlib import oneshot
 from fedlib.errors import InputError
 from fedlib.files import sha256, write_text
-from fedlib.userfiles.ensemble import Ensemble
-from fedlib.userfiles.label_orders import Order
-from fedlib.userfiles.members import Factory, Loader, Maker, Stored
+from fedlib.userfiles.selecting.ensemble import Ensemble
+from fedlib.userfiles.selecting.label_orders import Order
+from fedlib.userfiles.selecting.members import Factory, Loader, Maker, Stored
 
 FORMAT = 3
 METHODS = ("auto", *oneshot.SELECTORS)

@@ -19,10 +19,10 @@ from fedlib.oneshot.selectors import Uploads
 from fedlib.oneshot.shares import estimate_shares, smoothed_counts
 from fedlib.seeds import stream
 from fedlib.userfiles.checkpoints import Checkpoint
-from fedlib.userfiles.last_layers import Head, read_heads
-from fedlib.userfiles.market_csv import read_market_csv
-from fedlib.userfiles.members import Stored
-from fedlib.userfiles.team import METHODS, VOTES, Team
+from fedlib.userfiles.selecting.last_layers import Head, read_heads
+from fedlib.userfiles.selecting.market_csv import read_market_csv
+from fedlib.userfiles.selecting.members import Stored
+from fedlib.userfiles.selecting.team import METHODS, VOTES, Team
 
 
 def select(

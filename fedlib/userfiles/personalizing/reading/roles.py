@@ -8,10 +8,16 @@ from tqdm import tqdm
 
 from fedlib.data.sources.samples import FEATURES
 from fedlib.errors import InputError
-from fedlib.userfiles import subjects
-from fedlib.userfiles.copies import original_rows
-from fedlib.userfiles.kinds import IDENTIFIER, Column, counts_up, doubt_about, kind_of
-from fedlib.userfiles.subjects import Signs, signs_of
+from fedlib.userfiles.personalizing.reading import subjects
+from fedlib.userfiles.personalizing.reading.copies import original_rows
+from fedlib.userfiles.personalizing.reading.kinds import (
+    IDENTIFIER,
+    Column,
+    counts_up,
+    doubt_about,
+    kind_of,
+)
+from fedlib.userfiles.personalizing.reading.subjects import Signs, signs_of
 
 _DOUBTS_SHOWN = 5
 

@@ -11,7 +11,7 @@ import pandas as pd
 from fedlib.data.sources.samples import Samples, check_subjects_whole, from_text, part_named
 from fedlib.errors import InputError, naming, unknown
 from fedlib.userfiles import inputs
-from fedlib.userfiles.roles import column_roles, subject_numbers
+from fedlib.userfiles.personalizing.reading.roles import column_roles, subject_numbers
 from fedlib.userfiles.spreadsheet import MAX_CELLS, heading, read_cells
 
 MAX_BYTES = 256 << 20

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedlib.files import csv_text
 from fedlib.personal import METHODS, Method
-from fedlib.userfiles.training import Outcome
+from fedlib.userfiles.personalizing.training import Outcome
 
 FILES = ("comparison.csv", "curves.csv", "curves.png")
 _NAMED_CLIENTS = 12  # more would not fit the picture

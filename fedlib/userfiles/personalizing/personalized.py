@@ -12,9 +12,12 @@ from fedlib import personal
 from fedlib.cohort.devices import deterministic
 from fedlib.errors import naming, unknown
 from fedlib.files import csv_text
-from fedlib.userfiles import choice, export, loader, modules, recipes, scores
-from fedlib.userfiles.likeness import checked_input
-from fedlib.userfiles.training import Outcome
+from fedlib.userfiles import modules
+from fedlib.userfiles.personalizing import choice, scores
+from fedlib.userfiles.personalizing.features import recipes
+from fedlib.userfiles.personalizing.features.likeness import checked_input
+from fedlib.userfiles.personalizing.saving import export, loader
+from fedlib.userfiles.personalizing.training import Outcome
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +46,7 @@ class Personalized:
     _shared: Tensor | None = field(repr=False)
     _recipe: recipes.Recipe = field(repr=False)
     _constants: dict[str, Tensor] = field(repr=False)
+    _split: str = field(repr=False)
 
     @property
     def summary(self) -> dict[str, float]:
@@ -53,7 +57,8 @@ class Personalized:
         lines = [f"{self.method}, after round {self._outcome.progress.round}"]
         if self.comparison is not None:
             lines[0] += ", had the lowest validation loss"
-            if (helped := (self.table["gain"] > 0).sum()) or self.method != "Local":
+            helped = (self.table["gain"] > 0).sum()
+            if helped or self.method != "Local":
                 lines.append(f"It beat training alone for {helped} of {len(self.table)} clients")
         means = (
             "Test accuracy: mean {mean:.4f}, weighted {weighted:.4f}, worst tenth {worst_tenth:.4f}"
@@ -87,6 +92,7 @@ class Personalized:
             "settings": asdict(self._outcome.method),
             "rounds": self._outcome.progress.round,
             **{term: getattr(federation, term) for term in terms},
+            "split": self._split,
             "classes": self.classes,
             "layers": layers,
             **self._recipe,

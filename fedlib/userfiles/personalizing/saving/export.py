@@ -15,9 +15,9 @@ from torch import Tensor
 
 from fedlib.errors import InputError
 from fedlib.files import csv_text, safe_name, write_together
-from fedlib.userfiles import earlier_formats, saved_models
-from fedlib.userfiles.loader import SOURCE
-from fedlib.userfiles.saved_models import ABOUT
+from fedlib.userfiles.personalizing.saving import earlier_formats, saved_models
+from fedlib.userfiles.personalizing.saving.loader import SOURCE
+from fedlib.userfiles.personalizing.saving.saved_models import ABOUT
 
 FORMAT = 3
 TABLE, PREDICTIONS, SHARED = "clients.csv", "predictions.csv", "shared.safetensors"

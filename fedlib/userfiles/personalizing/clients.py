@@ -22,11 +22,15 @@ from fedlib.models import build
 from fedlib.personal import Federation, Method
 from fedlib.plugins import is_plugin
 from fedlib.seeds import stream
-from fedlib.userfiles import choice, export, modules, preparation, recipes, scores
-from fedlib.userfiles.copies import join_copies
-from fedlib.userfiles.personalized import Personalized
-from fedlib.userfiles.splits import Splitting, split_clients
-from fedlib.userfiles.training import MAX_ROUNDS, Outcome, train
+from fedlib.userfiles import modules
+from fedlib.userfiles.personalizing import choice, scores
+from fedlib.userfiles.personalizing.features import recipes
+from fedlib.userfiles.personalizing.personalized import Personalized
+from fedlib.userfiles.personalizing.reading import preparation
+from fedlib.userfiles.personalizing.reading.copies import join_copies
+from fedlib.userfiles.personalizing.reading.splits import Splitting, split_clients
+from fedlib.userfiles.personalizing.saving import export
+from fedlib.userfiles.personalizing.training import MAX_ROUNDS, Outcome, train
 from fedlib.validation import Count, check
 
 METHODS = ("local", "fedavg", "fedavg-ft", "pfedla")
@@ -146,7 +150,9 @@ def personalize(
         gain = chosen.table["gain"][chosen.table["chosen"]].to_numpy()
         table = table.assign(alone=table["accuracy"] - gain, gain=gain)
     say(scores.unlearnt_classes(predictions, samples, splits))
-    result = Personalized(table, predictions, classes, tuple(notes), *chosen, recipe, constants)
+    result = Personalized(
+        table, predictions, classes, tuple(notes), *chosen, recipe, constants, split
+    )
     if out is not None:
         result.save(out)
     return result
@@ -175,13 +181,14 @@ def _methods(given: Any, settings: dict[str, Any]) -> dict[str, Method]:
             methods.append(method)
     if not methods:
         raise InputError("There is no method. Give at least one, such as pfedla.")
+    if settings and not valid:
+        raise InputError(f"Give {', '.join(settings)} to the method itself when you make it.")
     for key in settings:
-        if not valid:
-            raise InputError(f"Give {', '.join(settings)} to the method itself when you make it.")
         if key not in valid:
             raise unknown(f"{asked[0]} setting" if len(asked) == 1 else "setting", key, valid)
     named: dict[str, Method] = {}
     for method in methods:
+        # Methods with one label are told apart by the settings in which they differ.
         twins = [vars(other) for other in methods if other.label == method.label]
         own = vars(method)
         apart = [f"{k}={v}" for k, v in own.items() if any(twin.get(k) != v for twin in twins)]
@@ -216,7 +223,8 @@ def _labels(
     """Each sample's output, and each output's label. A module may know classes that are absent."""
     if outputs == len(names):
         return y, names
-    if set(names) <= set(numbers := tuple(map(str, range(outputs)))):
+    numbers = tuple(map(str, range(outputs)))
+    if set(names) <= set(numbers):
         return np.array(names).astype(np.int64)[y], numbers
     raise InputError(
         f"The module has {outputs} outputs, but the data has {len(names)} classes. "

@@ -9,8 +9,8 @@ from torch import nn
 
 from fedlib.cohort.layout import copied
 from fedlib.errors import InputError
-from fedlib.userfiles import adapters
 from fedlib.userfiles.checkpoints import Checkpoint
+from fedlib.userfiles.selecting import adapters
 
 Factory = Callable[[], nn.Module]
 Loader = Callable[[Path], nn.Module]

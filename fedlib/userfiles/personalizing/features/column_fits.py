@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.stats import norm
 
 from fedlib.userfiles import inputs
-from fedlib.userfiles.crowds import CROWD, landmarks
+from fedlib.userfiles.personalizing.features.crowds import CROWD, landmarks
 
 _QUANTILES = 100  # at most
 _CODES = 12  # at most; a column with more whole numbers is a count or a measurement

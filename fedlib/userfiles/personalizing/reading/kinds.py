@@ -8,7 +8,7 @@ import pandas as pd
 
 from fedlib.data.sources.samples import FEATURES, lookalikes, part_named
 from fedlib.userfiles.inputs import numbers
-from fedlib.userfiles.subjects import FEW_VALUES
+from fedlib.userfiles.personalizing.reading.subjects import FEW_VALUES
 
 MAX_CATEGORIES = 100
 IDENTIFIER = "ignored as an identifier"

@@ -14,11 +14,17 @@ from fedlib.data import Dataset, Split
 from fedlib.data.sources.samples import Samples, typical_peak
 from fedlib.errors import InputError
 from fedlib.userfiles import inputs
-from fedlib.userfiles.column_fits import fit_category, fit_number, is_used, unit_ranks, width
-from fedlib.userfiles.crowds import CROWD, once_a_subject
-from fedlib.userfiles.image_folders import check_memory
-from fedlib.userfiles.scores import client_list
-from fedlib.userfiles.usual_cells import fit_usual
+from fedlib.userfiles.personalizing.features.column_fits import (
+    fit_category,
+    fit_number,
+    is_used,
+    unit_ranks,
+    width,
+)
+from fedlib.userfiles.personalizing.features.crowds import CROWD, once_a_subject
+from fedlib.userfiles.personalizing.features.usual_cells import fit_usual
+from fedlib.userfiles.personalizing.reading.image_folders import check_memory
+from fedlib.userfiles.personalizing.scores import client_list
 
 OUTLYING = 100  # catches 0..255 among 0..1
 _OTHER_UNIT = 5  # catches mmol/l among mg/dl, and centimetres among millimetres

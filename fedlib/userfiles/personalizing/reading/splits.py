@@ -16,7 +16,7 @@ from fedlib.data.sources.npz import PARTS
 from fedlib.data.sources.samples import Samples
 from fedlib.errors import InputError
 from fedlib.seeds import stream
-from fedlib.userfiles.scores import client_list
+from fedlib.userfiles.personalizing.scores import client_list
 
 Splitting = Literal["consecutive", "random"]
 

@@ -11,8 +11,11 @@ from fedlib.data import DATASETS, DataUnavailable, load_dataset
 from fedlib.data.sources import npz
 from fedlib.data.sources.samples import Samples, check_labels
 from fedlib.errors import InputError, naming
-from fedlib.userfiles import tables
-from fedlib.userfiles.image_folders import check_not_a_file_for_each_site, read_folder
+from fedlib.userfiles.personalizing.reading import tables
+from fedlib.userfiles.personalizing.reading.image_folders import (
+    check_not_a_file_for_each_site,
+    read_folder,
+)
 
 _OTHER_TABLES = (".xlsx", ".xls", ".ods", ".parquet", ".sav", ".dta", ".json")
 

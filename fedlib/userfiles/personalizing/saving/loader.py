@@ -10,7 +10,9 @@ from typing import Any
 
 from torch import nn
 
-from fedlib.userfiles import inputs, likeness, saved_models
+from fedlib.userfiles import inputs
+from fedlib.userfiles.personalizing.features import likeness
+from fedlib.userfiles.personalizing.saving import saved_models
 
 SOURCE = "client_model.py"
 Layers = Sequence[tuple[str, str]]  # names and code, such as ("relu1", "ReLU()")

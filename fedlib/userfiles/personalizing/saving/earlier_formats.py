@@ -8,9 +8,14 @@ from typing import Any
 import numpy as np
 
 from fedlib.userfiles import inputs
-from fedlib.userfiles.column_fits import Column
-from fedlib.userfiles.loader import SOURCE, Layers
-from fedlib.userfiles.saved_models import ABOUT, damaged, find_model, model_note
+from fedlib.userfiles.personalizing.features.column_fits import Column
+from fedlib.userfiles.personalizing.saving.loader import SOURCE, Layers
+from fedlib.userfiles.personalizing.saving.saved_models import (
+    ABOUT,
+    damaged,
+    find_model,
+    model_note,
+)
 
 # The first release read only arrays of images, and did not say so.
 _UNSTATED = {"inputs": "arrays", "channels_last": False, "dark_ground": False}

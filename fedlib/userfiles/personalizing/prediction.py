@@ -16,12 +16,14 @@ from fedlib.data.sources.samples import lookalikes
 from fedlib.errors import InputError, naming
 from fedlib.models import build
 from fedlib.seeds import stream
-from fedlib.userfiles import export, inputs, loader, saved_models, tables
+from fedlib.userfiles import inputs
 from fedlib.userfiles.checkpoints import Checkpoint
-from fedlib.userfiles.image_folders import image_files
-from fedlib.userfiles.likeness import Batch, checked_input
-from fedlib.userfiles.preparation import located
-from fedlib.userfiles.scores import prediction_table
+from fedlib.userfiles.personalizing.features.likeness import Batch, checked_input
+from fedlib.userfiles.personalizing.reading import tables
+from fedlib.userfiles.personalizing.reading.image_folders import image_files
+from fedlib.userfiles.personalizing.reading.preparation import located
+from fedlib.userfiles.personalizing.saving import export, loader, saved_models
+from fedlib.userfiles.personalizing.scores import prediction_table
 from fedlib.userfiles.spreadsheet import heading
 
 _DEEP = ("vgg-small", "vgg5", "resnet18", "resnet50", "densenet121", "dla")

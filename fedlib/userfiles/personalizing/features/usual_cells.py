@@ -11,9 +11,9 @@ import pandas as pd
 from scipy.special import betaincinv
 
 from fedlib.data import Split
-from fedlib.userfiles.column_fits import Column
-from fedlib.userfiles.crowds import CROWD
-from fedlib.userfiles.likeness import Cells, judged
+from fedlib.userfiles.personalizing.features.column_fits import Column
+from fedlib.userfiles.personalizing.features.crowds import CROWD
+from fedlib.userfiles.personalizing.features.likeness import Cells, judged
 
 _KINDS = ("empty", "unknown", "held")
 

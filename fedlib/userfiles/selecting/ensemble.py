@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from fedlib.errors import InputError
 from fedlib.oneshot import vote
 from fedlib.oneshot.coverage import coverage_vote
-from fedlib.userfiles.label_orders import Order
 from fedlib.userfiles.modules import gives_probabilities
+from fedlib.userfiles.selecting.label_orders import Order
 
 
 class Ensemble(nn.Module):

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from fedlib.errors import InputError, unknown
-from fedlib.userfiles import adapters, heads
 from fedlib.userfiles.checkpoints import LOSS, Checkpoint, bare
-from fedlib.userfiles.label_orders import Order, aligned, stated_labels
-from fedlib.userfiles.market_csv import Entry
-from fedlib.userfiles.reparametrised import plain_shapes, plain_weight
+from fedlib.userfiles.selecting import adapters, heads
+from fedlib.userfiles.selecting.label_orders import Order, aligned, stated_labels
+from fedlib.userfiles.selecting.market_csv import Entry
+from fedlib.userfiles.selecting.reparametrised import plain_shapes, plain_weight
 
 MAX_VALUES = 2**31  # models times the last layer: 8 GiB, or 18 times the paper's largest market
 

@@ -1,0 +1,1 @@
+"""From a user's table, arrays or images to each client's training, validation and test samples."""

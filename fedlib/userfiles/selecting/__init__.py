@@ -1,0 +1,1 @@
+"""`fedlib select`: from a folder of trained models to a team. Start at `selection.py`."""
