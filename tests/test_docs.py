@@ -39,7 +39,7 @@ def test_each_of_the_readmes_numbers_is_in_the_table_that_it_links_to():
 
 def test_the_default_teams_table():
     means = pd.read_csv(ROOT / "benchmarks/results/default-select.csv").groupby("method")
-    manual = (ROOT / "docs" / "your-files.md").read_text().replace("*", "")
+    manual = (ROOT / "docs" / "your-models.md").read_text().replace("*", "")
     table = means[["auto", "hard"]].mean().sort_values("auto", ascending=False).T
     assert f"| Vote | `{'` | `'.join(table.columns)}` |" in manual
     for vote, row in table.iterrows():
