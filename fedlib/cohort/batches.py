@@ -1,5 +1,6 @@
 """Data resident on the device, and the order in which a cohort reads it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -47,11 +48,9 @@ def join(batches: Sequence[Batch]) -> Batch:
 
     def widen(values: Tensor, filler: Tensor) -> Tensor:
         missing = width - values.shape[1]
-        return (
-            torch.cat([values, filler.expand(-1, missing, *values.shape[2:])], 1)
-            if missing
-            else values
-        )
+        if not missing:
+            return values
+        return torch.cat([values, filler.expand(-1, missing, *values.shape[2:])], 1)
 
     return Batch(
         torch.cat([widen(batch.x, batch.x[:, :1]) for batch in batches]),
@@ -65,7 +64,8 @@ def cut(order: np.ndarray, batch_size: int, skip_single: bool = False) -> np.nda
     """Indices as rows of `batch_size`, with -1 after the end."""
     if skip_single and len(order) % batch_size == 1:
         order = order[:-1]
-    padding = np.full(-len(order) % batch_size, -1)
+    missing = -len(order) % batch_size  # how many more would fill the last row
+    padding = np.full(missing, -1)
     return np.concatenate([order, padding]).astype(np.int64).reshape(-1, batch_size)
 
 
@@ -81,7 +81,8 @@ def in_step(pool: Pool, plans: Sequence[np.ndarray]) -> Iterator[list[Batch]]:
         table[steps - len(plan) :, :, client] = plan
     counts = (table >= 0).sum(-1)
     real = torch.from_numpy(table >= 0).to(pool.x.device)
-    index = torch.from_numpy(np.where(table >= 0, table, table[..., :1])).to(pool.x.device)
+    padded = np.where(table >= 0, table, table[..., :1])  # -1 becomes the batch's first sample
+    index = torch.from_numpy(padded).to(pool.x.device)
 
     def batch(step: int, k: int) -> Batch:
         sizes = [int(n) for n in counts[step, k] if n]
@@ -97,5 +98,7 @@ def in_step(pool: Pool, plans: Sequence[np.ndarray]) -> Iterator[list[Batch]]:
 def cohorts(lengths: Sequence[int], most: int) -> list[list[int]]:
     """Clients from largest to smallest, in even groups of at most `most`."""
     order = np.argsort(-np.asarray(lengths), kind="stable")
-    groups = -(-len(order) // most)
-    return [group.tolist() for group in np.array_split(order, groups)] if groups else []
+    if not len(order):
+        return []
+    groups = math.ceil(len(order) / most)
+    return [group.tolist() for group in np.array_split(order, groups)]

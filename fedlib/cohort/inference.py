@@ -50,7 +50,8 @@ def evaluate(
     for members in cohorts(count.tolist(), cohort_size(net, width)):
         index = torch.tensor(members, device=models.device)
         tensors, sums = _tensors(net, models[index]), totals[:, index]
-        for (batch,) in in_step(pool, [cut(shards[client], width)[:, None] for client in members]):
+        plans = [cut(shards[client], width)[:, None] for client in members]  # one batch a step
+        for (batch,) in in_step(pool, plans):
             active = len(batch.counts)
             outputs = net.outputs({key: value[:active] for key, value in tensors.items()}, batch.x)
             logits = answer(index[:active], outputs)
@@ -67,9 +68,9 @@ def predict(net: Network, models: Tensor, x: Tensor) -> Tensor:
     logits = models.new_empty(len(models), len(x), net.classes)
     width = _batch_size(net)
     most = min(cohort_size(net, width), max(1, len(models)))
-    width *= min(
-        8, max(1, cohort_size(net, width) // most)
-    )  # few models leave room for more samples
+    # Few models leave room for more samples at a time, up to 8 times as many.
+    room = max(1, cohort_size(net, width) // most)
+    width *= min(8, room)
     for rows, out in zip(models.split(most), logits.split(most), strict=True):
         tensors = _tensors(net, rows)
         for start in range(0, len(x), width):

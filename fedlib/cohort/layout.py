@@ -47,6 +47,7 @@ class Layout:
         self.template = copied(module).to(device=device, dtype=dtype)
         self.template.train()  # an override of it may freeze parameters
         tensors = self.template.state_dict(keep_vars=True)
+        # Tied weights are one tensor under several keys. The first of those keys is its owner.
         first: dict[int, str] = {}
         self.owner = {key: first.setdefault(id(tensor), key) for key, tensor in tensors.items()}
         self.constants = {
@@ -61,7 +62,9 @@ class Layout:
         if not self.trainable:
             raise InputError("The module has no trainable parameters. Unfreeze at least one layer.")
         rest = [key for key in first.values() if not tensors[key].requires_grad]
-        self.buffers = sorted(rest, key=lambda key: not tensors[key].is_floating_point())
+        floats = [key for key in rest if tensors[key].is_floating_point()]
+        integers = [key for key in rest if not tensors[key].is_floating_point()]
+        self.buffers = floats + integers
 
         places, self.size = {}, 0
         for key in self.trainable + self.buffers:
@@ -74,7 +77,8 @@ class Layout:
         for key in self.trainable:
             # A reparametrised weight lies deeper in the state dict, but belongs to its layer.
             name = key.rpartition(".")[0].partition("parametrizations.")[0].rstrip(".")
-            self.layers[name] = slice(self.layers.get(name, places[key]).start, places[key].stop)
+            start = self.layers[name].start if name in self.layers else places[key].start
+            self.layers[name] = slice(start, places[key].stop)
 
         self.norm = torch.zeros(self.size, dtype=torch.bool, device=device)
         self.counters = torch.zeros_like(self.norm)

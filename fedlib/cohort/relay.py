@@ -9,7 +9,7 @@ import copy
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
@@ -30,6 +30,21 @@ class _Runner:
     waiting: tuple[Network, Question] | None = None
     answer: tuple[Tensor, Tensor] | None = None
     error: BaseException | None = None
+
+
+@dataclass
+class _Pass:
+    """The questions that one stacked pass of a network answers, and the runs that asked them."""
+
+    net: Network
+    askers: list[_Runner] = field(default_factory=list)
+    questions: list[Question] = field(default_factory=list)
+
+    def has_room_for(self, net: Network, question: Question) -> bool:
+        asked = [*self.questions, question]
+        width = max(each.batch.y.shape[1] for each in asked)
+        clients = sum(len(each.w) for each in asked)
+        return clients <= cohort_size(net, width)
 
 
 Share = Callable[[Network], Network]
@@ -66,7 +81,7 @@ def _run(runner: _Runner, back: threading.Semaphore) -> None:
 
     def share(net: Network) -> Network:
         def gradient(question: Question) -> Any:
-            if question.loss:  # it is this run's alone
+            if question.loss:  # a loss of its own cannot share a pass with other runs
                 return net.gradient(question)
             runner.waiting = (net, question)
             back.release()
@@ -90,19 +105,18 @@ def _run(runner: _Runner, back: threading.Semaphore) -> None:
 
 def _answer(runners: Sequence[_Runner]) -> None:
     """Merge the questions about one architecture, as many at a time as fit in a cohort."""
-    groups: dict[str, list[tuple[Network, list[_Runner], list[Question]]]] = {}
+    groups: dict[str, list[_Pass]] = {}
     for runner in runners:
         assert runner.waiting
         net, question = runner.waiting
         passes = groups.setdefault(net.signature, [])
-        asked = [*passes[-1][2], question] if passes else []
-        width = max((other.batch.y.shape[1] for other in asked), default=1)
-        if not asked or sum(len(other.w) for other in asked) > cohort_size(net, width):
-            passes.append((net, [], []))
-        passes[-1][1].append(runner)
-        passes[-1][2].append(question)
+        if not passes or not passes[-1].has_room_for(net, question):
+            passes.append(_Pass(net))
+        passes[-1].askers.append(runner)
+        passes[-1].questions.append(question)
 
-    for net, askers, questions in (each for passes in groups.values() for each in passes):
+    for each in chain.from_iterable(groups.values()):
+        net, askers, questions = each.net, each.askers, each.questions
         merged = Question(
             torch.cat([q.w for q in questions]),
             {key: torch.cat([q.buffers[key] for q in questions]) for key in net.buffers},

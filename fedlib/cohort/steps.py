@@ -56,11 +56,13 @@ def sgd(
     columns = only if isinstance(only, slice) else slice(None)
 
     def step(u: Update) -> None:
-        w, g = u.w[:, columns], (u.grad(loss=loss) if loss else u.grad())[:, columns]
+        gradient = u.grad(loss=loss) if loss else u.grad()
+        w, g = u.w[:, columns], gradient[:, columns]
         if isinstance(only, Tensor):
             g *= only
         if clip is not None:
-            g *= (clip / (torch.linalg.vector_norm(g, dim=1, keepdim=True) + 1e-6)).clamp_(max=1)
+            norm = torch.linalg.vector_norm(g, dim=1, keepdim=True)
+            g *= (clip / (norm + 1e-6)).clamp_(max=1)
         if weight_decay:
             g.add_(w, alpha=weight_decay)
         if l1:

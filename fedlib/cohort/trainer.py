@@ -31,7 +31,8 @@ class Trained:
 
 def diverged(models: Tensor) -> list[int]:
     """The rows that hold a NaN or an infinity."""
-    return (~models.abs().amax(1).isfinite()).nonzero().flatten().tolist()
+    finite = models.abs().amax(1).isfinite()
+    return (~finite).nonzero().flatten().tolist()
 
 
 def train(
@@ -150,10 +151,14 @@ class _Training:
             return cut(self.rngs[client].permutation(self.shards[client]), width, self.net.has_norm)
 
         passes = [shuffled()]
-        updates = max(1, len(passes[0]) // self.batches) if self.updates is None else self.updates
-        while len(passes) * len(passes[0]) < updates * self.batches:
+        batches_a_pass = len(passes[0])
+        updates = self.updates
+        if updates is None:
+            updates = max(1, batches_a_pass // self.batches)
+        needed = updates * self.batches
+        while len(passes) * batches_a_pass < needed:
             passes.append(shuffled())
-        return np.concatenate(passes)[: updates * self.batches].reshape(-1, self.batches, width)
+        return np.concatenate(passes)[:needed].reshape(-1, self.batches, width)
 
 
 class _Cohort:
@@ -225,7 +230,8 @@ class _Cohort:
     def write_back(self) -> None:
         result = self.training.result
         result.models[:, : self.net.P].index_copy_(0, self.index, self.w)
-        if buffers := [rows.reshape(len(self.w), -1).to(self.w) for rows in self.buffers.values()]:
+        if self.buffers:
+            buffers = [rows.reshape(len(self.w), -1).to(self.w) for rows in self.buffers.values()]
             result.models[:, self.net.P :].index_copy_(0, self.index, torch.cat(buffers, 1))
         result.loss[self.index] = self.loss
         for name, rows in self.state.items():
