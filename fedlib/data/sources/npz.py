@@ -93,9 +93,8 @@ def _wanted(found: list[str], validation: bool) -> Iterator[dict[str, str]]:
     x_val is read only if `validation` asks for it. MedMNIST's three parts always are.
     """
     theirs = MEDMNIST if "train_images" in found and "x_train" not in found else {}
-    names = {
-        key: theirs.get(key, key) for key in ARRAYS if validation or theirs or "val" not in key
-    }
+    keys = ARRAYS if validation or theirs else [key for key in ARRAYS if "val" not in key]
+    names = {key: theirs.get(key, key) for key in keys}
     try:
         _check_names(found, names)
         yield {key: name for key, name in names.items() if name in found}
@@ -123,8 +122,10 @@ def _check_names(found: list[str], names: dict[str, str]) -> None:
 
 def _check_header(archive: Any, key: str, member: str) -> None:
     with archive.open(member) as file:
-        first = npy.read_magic(file) == (1, 0)
-        shape, _, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(file)
+        if npy.read_magic(file) == (1, 0):  # the version of NumPy's format
+            shape, _, dtype = npy.read_array_header_1_0(file)
+        else:
+            shape, _, dtype = npy.read_array_header_2_0(file)
     if dtype.hasobject:
         raise InputError(
             f"{key} holds Python objects, which are never unpickled. Save text as "
@@ -145,7 +146,8 @@ def _check_size(key: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
 
 def _plain(key: str, array: np.ndarray) -> np.ndarray:
     for i, value in enumerate(array.flat):
-        if not isinstance(value, str | bytes | int | float | np.generic) or value != value:
+        is_plain = isinstance(value, str | bytes | int | float | np.generic)
+        if not is_plain or value != value:  # only NaN differs from itself
             raise InputError(f"{key}[{i}] is {value!r:.40}. Give a number or text for each sample.")
     return np.array(array.tolist())
 
@@ -162,7 +164,8 @@ def _samples(arrays: dict[str, np.ndarray]) -> Samples:
             )
     if not len(arrays["x_train"]):
         raise InputError("x_train is empty. Give some samples to train on.")
-    sizes = {part: n for part in PARTS if (n := len(arrays.get(f"x_{part}", ())))}
+    lengths = {part: len(arrays.get(f"x_{part}", ())) for part in PARTS}
+    sizes = {part: length for part, length in lengths.items() if length > 0}
     x, notes = _pixels({f"x_{part}": arrays[f"x_{part}"] for part in sizes})
 
     ids = {key: _ids(key, a) for key, a in arrays.items() if len(a) and not key.startswith("x")}
@@ -175,7 +178,8 @@ def _samples(arrays: dict[str, np.ndarray]) -> Samples:
     if "client_train" in arrays:
         owners = _joined([ids[f"client_{part}"] for part in sizes])
         client, client_names = samples.numbered("client_train", owners, MAX_CLIENTS)
-        for a, b in samples.lookalikes(client_names)[:1]:
+        if alike := samples.lookalikes(client_names):
+            a, b = alike[0]
             notes.append(
                 f"{a!r} and {b!r} count as two clients. If they are one, spell them alike."
             )
@@ -212,7 +216,9 @@ def _pixels(given: dict[str, np.ndarray]) -> tuple[np.ndarray, list[str]]:
         np.concatenate(list(parts.values()), out=pixels, casting="unsafe")
     for key, x in zip(parts, np.split(pixels, ends[:-1]), strict=True):
         flat = x.reshape(len(x), -1)
-        for i in np.flatnonzero(~(np.isfinite(flat.min(axis=1)) & np.isfinite(flat.max(axis=1)))):
+        finite = np.isfinite(flat.min(axis=1)) & np.isfinite(flat.max(axis=1))
+        if not finite.all():
+            i = np.flatnonzero(~finite)[0]
             gaps = " For rows with missing values, give a CSV table." if x.ndim == 2 else ""
             raise InputError(f"{key}[{i}] holds NaN or an infinite value. Mend or remove it.{gaps}")
         if key != "x_train":
@@ -232,13 +238,16 @@ def _channels_first(key: str, x: np.ndarray) -> np.ndarray:
 
 
 def _channels_last(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 4 and shape[3] <= shape[1]  # channels are the fewer
+    return len(shape) == 4 and shape[3] <= shape[1]  # an image has fewer channels than rows
 
 
 def _check_axes(shape: tuple[int, ...]) -> None:
     """The channel axis is clear if it has at most four entries, or leaves a square image."""
-    channels, side = sorted((shape[1], shape[-1]))
-    if len(shape) == 4 and not (channels < side and (channels <= 4 or side == shape[2])):
+    if len(shape) != 4:
+        return
+    channels, side = sorted((shape[1], shape[3]))
+    is_clear = channels < side and (channels <= 4 or side == shape[2])
+    if not is_clear:
         raise InputError(
             f"x_train has the shape {shape}, so its channel axis is unclear. Pad or resize the "
             "images to squares with more pixels a side than channels."
@@ -252,7 +261,9 @@ def _joined(columns: Collection[np.ndarray]) -> np.ndarray:
 
 def _ids(key: str, values: np.ndarray) -> np.ndarray:
     if values.ndim == 2 and values.shape[1] > 1 and values.dtype.kind in "buif":
-        for i in np.flatnonzero((values == 1).sum(axis=1) > 1):
+        several_ones = (values == 1).sum(axis=1) > 1
+        if several_ones.any():
+            i = np.flatnonzero(several_ones)[0]
             raise InputError(
                 f"{key}[{i}] has several ones, so this is a multi-label task. Each sample must "
                 f"have one class: train on one column at a time, such as {key}[:, 0]."
@@ -266,11 +277,15 @@ def _ids(key: str, values: np.ndarray) -> np.ndarray:
     if values.dtype.kind == "S":
         values = np.char.decode(values, "utf-8", "backslashreplace")
     if values.dtype.kind == "U":
-        for i in np.flatnonzero(np.char.strip(values) == ""):
+        blank = np.char.strip(values) == ""
+        if blank.any():
+            i = np.flatnonzero(blank)[0]
             raise InputError(f"{key}[{i}] is blank. Fill it in, or remove that sample.")
         return values
     if values.dtype.kind == "f":
-        for i in np.flatnonzero(~(np.abs(values) < 2.0**63) | (values != np.rint(values))):
+        whole = (np.abs(values) < 2.0**63) & (values == np.rint(values))  # false for NaN
+        if not whole.all():
+            i = np.flatnonzero(~whole)[0]
             remedy = "Give integers or strings."
             if key.startswith("y") and np.isfinite(values[i]):
                 remedy += f" If the label is a measurement: {samples.ONLY_CLASSIFIES}."

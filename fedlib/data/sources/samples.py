@@ -84,10 +84,13 @@ def from_text(
         if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) for text in set(values)):
             values = values.astype(np.int64)  # so that 10 sorts after 9
         coded.append(numbered(f"The {what}", values, limit))
-    ((y, classes), (client, client_names)), where = coded, np.array(list(places))
+    (y, classes), (client, client_names) = coded
+    where = np.array(list(places))
     _check_spellings("client", client_names)
     check_classes(classes)
-    if len(lone := np.flatnonzero(np.bincount(y)[y] == 1)):
+    class_sizes = np.bincount(y)
+    lone = np.flatnonzero(class_sizes[y] == 1)
+    if len(lone):
         remedy = "Mend the label, or remove that sample."
         if _many_numbers(classes):
             remedy += f" If the label is a measurement: {ONLY_CLASSIFIES}."
@@ -162,8 +165,11 @@ def lookalikes(names: Iterable[str]) -> list[tuple[str, str]]:
         plain = re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name)).strip()
         plain = re.sub(r"(?<=[^\W\d])-(?=[^\W\d])", " ", plain)  # non-smoker, non smoker
         plain = re.sub(r" ?([^\w ]) ?", r"\1", plain)  # > 50K, >50K
-        plain = re.sub(r"^(['\"])(.+)\1$", r"\2", plain).rstrip(".,;:") or plain
-        plain = re.sub(r"^(-?[0-9]+)\.0+$", r"\1", plain.casefold() if len(plain) > 1 else plain)
+        unquoted = re.sub(r"^(['\"])(.+)\1$", r"\2", plain)
+        plain = unquoted.rstrip(".,;:") or plain  # a name of only punctuation stays as it is
+        if len(plain) > 1:
+            plain = plain.casefold()
+        plain = re.sub(r"^(-?[0-9]+)\.0+$", r"\1", plain)  # 3.0, 3
         if first.setdefault(plain, name) != name:
             pairs.append((first[plain], name))
     return pairs
@@ -172,10 +178,12 @@ def lookalikes(names: Iterable[str]) -> list[tuple[str, str]]:
 def compare_labels(parts: Mapping[str, np.ndarray]) -> list[str]:
     """Refuse parts that spell their labels differently, and return notes on lesser doubts."""
     known = [str(label) for label in np.unique(parts["y_train"])]
-    notes = [
-        f"The labels {a!r} and {b!r} count as two classes. If they are one, spell them alike."
-        for a, b in lookalikes(known)[:1]
-    ]
+    notes = []
+    if alike := lookalikes(known):
+        a, b = alike[0]
+        notes.append(
+            f"The labels {a!r} and {b!r} count as two classes. If they are one, spell them alike."
+        )
     for key, labels in parts.items():
         given = {str(label) for label in np.unique(labels)}
         unseen = sorted(given - set(known))
@@ -183,7 +191,8 @@ def compare_labels(parts: Mapping[str, np.ndarray]) -> list[str]:
         other_type = (labels.dtype.kind == "U") != (parts["y_train"].dtype.kind == "U")
         if len(unseen) == len(given) and (other_type or len(given) > 1):
             pairs.append((known[0], unseen[0]))
-        for a, b in pairs:
+        if pairs:
+            a, b = pairs[0]
             raise InputError(
                 f"y_train has labels such as {a!r}, but {key} has {b!r}, which no model could "
                 "predict. Spell the labels alike in both."
@@ -204,9 +213,9 @@ def compare_scales(train: np.ndarray, key: str, other: np.ndarray) -> list[str]:
             f"x_train's samples typically reach {peaks[0]:.3g}, but {key}'s {peaks[1]:.3g}. "
             "Put both on one scale."
         )
-    if min(len(train), len(other)) < _ENOUGH or not (
-        _beyond(train, other) or _beyond(other, train)
-    ):
+    if min(len(train), len(other)) < _ENOUGH:
+        return []
+    if not _beyond(train, other) and not _beyond(other, train):
         return []
     return [
         f"Most samples of x_train or of {key} hold values that the other never does, which can "
@@ -221,6 +230,7 @@ def typical_peak(x: np.ndarray) -> float:
 
 
 def _beyond(x: np.ndarray, other: np.ndarray) -> bool:
+    """Whether, in some channel, most samples of `x` go lower or higher than any of `other`."""
     (lows, highs), (other_lows, other_highs) = _ranges(x), _ranges(other)
     below = np.median(lows, axis=0) < other_lows.min(axis=0)
     above = np.median(highs, axis=0) > other_highs.max(axis=0)
