@@ -11,7 +11,7 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from types import SimpleNamespace
+from types import EllipsisType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -76,7 +76,8 @@ class Checkpoint:
         spare = {name for name in self._shapes if name in beside or _AVERAGED.search(name)}
         self.spare = {name: self._shapes[name] for name in sorted(spare)}
         self.shapes = {name: shape for name, shape in self._shapes.items() if name not in spare}
-        if not self.shapes or any(name.startswith(f"{layer}.") for name in spare):
+        layer_is_spare = any(name.startswith(f"{layer}.") for name in spare)
+        if layer_is_spare or not self.shapes:
             self.shapes, self.spare = self.spare, self.shapes
 
     def __getitem__(self, name: str) -> Tensor:
@@ -89,12 +90,10 @@ class Checkpoint:
         """Every value, a few megabytes at a time."""
         mapped = 0
         for name, shape in self.shapes.items():
-            step = max(1, _PIECE // max(1, math.prod(shape[1:])))
-            for start in range(0, shape[0], step) if shape else [0]:
+            for rows in _row_ranges(shape):
                 if mapped > 4 * _PIECE and _mappable(self.path):
-                    self._values = _read(self.path)[0]  # gives back the pages read so far
+                    self._values = _read(self.path)[0]  # reopening frees the memory used so far
                     mapped = 0
-                rows = slice(start, min(start + step, shape[0])) if shape else ...
                 piece = self._stored(name)[rows].detach()
                 mapped += piece.numel()
                 if piece.is_floating_point():
@@ -130,18 +129,19 @@ class Checkpoint:
         wanted = {bare(key): key for key, value in state.items() if isinstance(value, Tensor)}
         prefix = self._prefix(list(wanted))
         stored = {name for name in wanted if prefix + name in self._shapes}
-        stored |= {
-            name.removeprefix(prefix)
-            for name, shape in self.shapes.items()
-            if name.startswith(prefix) and _is_weight(name.removeprefix(prefix), shape)
-        }
-        tied = {id(state[wanted[name]]) for name in stored if name in wanted}
+        for full_name, shape in self.shapes.items():
+            name = full_name.removeprefix(prefix)
+            if full_name.startswith(prefix) and _is_weight(name, shape):
+                stored.add(name)
+        # Tied weights are one tensor under several names, and the file needs only one of those.
+        filled = {id(state[wanted[name]]) for name in stored if name in wanted}
         problems = [f"the module has no {name}" for name in sorted(stored - set(wanted))]
         for name, key in wanted.items():
             shape = tuple(state[key].shape)
-            if name in stored and (found := self._shapes[prefix + name]) != shape:
+            found = self._shapes.get(prefix + name)
+            if name in stored and found != shape:
                 problems.append(f"{name} is {found} in the file and {shape} in the module")
-            elif id(state[key]) not in tied and not name.endswith("num_batches_tracked"):
+            elif id(state[key]) not in filled and not name.endswith("num_batches_tracked"):
                 problems.append(f"the file has no {name}")
         if problems:
             raise InputError(
@@ -161,6 +161,17 @@ class Checkpoint:
             return len(missing), prefix not in self.layer
 
         return min(prefixes, key=misfit, default="")
+
+
+def _row_ranges(shape: tuple[int, ...]) -> Iterator[slice | EllipsisType]:
+    """The indices that cut a tensor of this shape into pieces of about `_PIECE` values."""
+    if not shape:  # a single number has no rows, so it is taken whole
+        yield ...
+        return
+    row_size = max(1, math.prod(shape[1:]))
+    step = max(1, _PIECE // row_size)
+    for start in range(0, shape[0], step):
+        yield slice(start, min(start + step, shape[0]))
 
 
 def _is_weight(name: str, shape: tuple[int, ...]) -> bool:
@@ -221,7 +232,8 @@ def _unreadable(path: Path, error: Exception | None) -> InputError:
         )
     if isinstance(error, pickle.UnpicklingError):
         return InputError(f"{path} is damaged, or more than plain tensors. {_EXPORT}")
-    reason = str(error).split(". ")[0].partition("\n")[0][:150] or type(error).__name__
+    first_sentence = str(error).split(". ")[0].partition("\n")[0]
+    reason = first_sentence[:150] or type(error).__name__
     return InputError(
         f"{path} is truncated, damaged or not a checkpoint ({reason}). Copy or export it again."
     )
@@ -233,14 +245,20 @@ def _tensors(
     """The model's tensors, out of whatever was saved around them; and those saved beside it."""
     if not isinstance(saved, Mapping) or not depth:
         return {}, {}
-    wrapper = next((key for key in _WRAPPERS if _tensors(saved.get(key), "", depth - 1)[0]), None)
+    wrapper = None  # the key that the model is saved under, such as "state_dict"
+    for key in _WRAPPERS:
+        inside, _ = _tensors(saved.get(key), "", depth - 1)
+        if inside:
+            wrapper = key
+            break
     found = {}
     for key, value in saved.items():
         if isinstance(value, Tensor):
             if value.layout == torch.strided and not value.is_meta:
                 found[f"{prefix}{key}"] = value
         elif key != wrapper and not re.search("optim|sched|scaler", str(key), re.IGNORECASE):
-            found |= _tensors(value, f"{prefix}{key}.", depth - 1)[0]
+            inside, _ = _tensors(value, f"{prefix}{key}.", depth - 1)
+            found.update(inside)
     if wrapper is None:
         return found, {}
     model, beside = _tensors(saved[wrapper], prefix, depth - 1)

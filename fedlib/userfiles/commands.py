@@ -128,7 +128,8 @@ def _settings(pairs: Sequence[tuple[str, str]], *taken: str) -> dict[str, Any]:
 
     settings: dict[str, Any] = {}
     for name, text in pairs:
-        if (key := name.replace("-", "_")) in taken:
+        key = name.replace("-", "_")
+        if key in taken:
             raise InputError(f"{name} is not a setting of the method. See --help for its option.")
         settings[key] = parse_value(key, text)
     return settings

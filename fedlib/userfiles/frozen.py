@@ -23,7 +23,7 @@ def frozen_tensors(module: nn.Module) -> dict[str, Tensor]:
     """The parameters that are not trained and the buffers of frozen layers, by state dict key."""
     frozen = {id(tensor) for tensor in module.parameters() if not tensor.requires_grad}
     for layer in frozen_layers(module):
-        frozen |= {id(buffer) for buffer in layer.buffers(recurse=False)}
+        frozen.update(id(buffer) for buffer in layer.buffers(recurse=False))
     state = module.state_dict(keep_vars=True)
     return {key: tensor for key, tensor in state.items() if id(tensor) in frozen}
 
@@ -49,7 +49,11 @@ def release_statistics(module: nn.Module) -> None:
 
 
 class _StaysInEvaluation:
-    """Takes the place of one layer's `train`. Its class is kept, since stacking goes by classes."""
+    """Takes the place of one layer's `train` method.
+
+    Only the method is replaced, because layers are recognised by their class when clients'
+    networks are stacked into one.
+    """
 
     def __init__(self, layer: nn.Module) -> None:
         self.layer = layer

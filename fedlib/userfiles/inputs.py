@@ -19,6 +19,8 @@ MISSING = {
     *("", "?", ".", "-", "--", "–", "—", "na", "n/a", "n.a.", "nan", "-nan", "none", "null"),
     *("<na>", "nat", "#na", "#n/a", "#n/a n/a", "1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan"),
 }
+# A number with marks between its thousands, such as 1,234,567.8. The three groups are the first
+# such mark, any further thousands, and the decimals.
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,\s'’_])[0-9]{3}(\1[0-9]{3})*(?!\1)([.,][0-9]+)?")
 _DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
 _SIMPLE = re.compile(r"-?[0-9]{1,30}(\.[0-9]{1,30})?")
@@ -35,8 +37,10 @@ def read_array(samples: Any, recipe: Mapping[str, Any]) -> np.ndarray:
     # The shape is that of a model's input, which may have several entries for one column.
     shape = (len(recipe["columns"]),) if "columns" in recipe else tuple(recipe["shape"])
     layouts = [given[:, None] if given.ndim == 3 else given]
-    if given.ndim == 4:  # if both fit, the layout that was trained on comes first
-        layouts.insert(0 if recipe["channels_last"] else 1, given.transpose(0, 3, 1, 2))
+    if given.ndim == 4:
+        channels_moved = given.transpose(0, 3, 1, 2)
+        # If both layouts fit, the first is taken, so the one that was trained on comes first.
+        layouts = [channels_moved, given] if recipe["channels_last"] else [given, channels_moved]
     fitting = [x for x in layouts if x.shape[1:] == shape]
     if not fitting:
         raise ValueError(
@@ -122,7 +126,8 @@ def read_columns(samples: Any, recipe: Mapping[str, Any]) -> tuple[np.ndarray, l
     for name in names:
         if list(table).count(column_key(name)) != 1:
             raise ValueError(f"These rows need one column {name!r}, even if it is empty.")
-    cells = table[list(map(column_key, names))].astype(object).map(str).set_axis(names, axis=1)
+    chosen = table[[column_key(name) for name in names]]
+    cells = chosen.astype(object).map(str).set_axis(names, axis=1)
     words, _ = plain(cells, ".")
     values = [column_values(words[c["name"]], "categories" in c) for c in recipe["columns"]]
     return words.index.to_numpy(), values
@@ -169,7 +174,8 @@ def _number_inputs(values: np.ndarray, column: Mapping[str, Any]) -> list[np.nda
 
 def _one_hot(place: np.ndarray, other: Sequence[float]) -> list[np.ndarray]:
     """An input for each category, which is 1 in its rows. An unknown one's inputs are `other`."""
-    return [np.where(place < 0, usual, place == i).astype("f4") for i, usual in enumerate(other)]
+    unknown = place < 0
+    return [np.where(unknown, usual, place == i).astype("f4") for i, usual in enumerate(other)]
 
 
 def places(values: np.ndarray, column: Mapping[str, Any]) -> np.ndarray:
@@ -184,7 +190,8 @@ def places(values: np.ndarray, column: Mapping[str, Any]) -> np.ndarray:
 
 def magnitudes(values: np.ndarray) -> np.ndarray:
     """The size of each value, as the nearest power of 1.2. Zero has none, and gives NaN."""
-    return np.rint(np.log(np.where(values == 0, np.nan, np.abs(values))) / math.log(1.2))
+    sizes = np.where(values == 0, np.nan, np.abs(values))
+    return np.rint(np.log(sizes) / math.log(1.2))
 
 
 def digest(word: str, column: Mapping[str, Any]) -> str:
@@ -204,18 +211,23 @@ def plain(cells: Any, assumed: str | None) -> tuple[Any, str]:
     Whether 1,234 is near one or over a thousand, the other numbers must tell, or else `assumed`.
     """
     decimal = _decimal_mark(cells, assumed)
-    return cells.apply(lambda c: c.map({cell: _word(cell, decimal) for cell in set(c)})), decimal
+
+    def respelt(column: Any) -> Any:
+        return column.map({cell: _word(cell, decimal) for cell in set(column)})
+
+    return cells.apply(respelt), decimal
 
 
 def _decimal_mark(cells: Any, assumed: str | None) -> str:
     marks, unclear = set(), []
     for name, column in cells.items():
         for row, cell in column.drop_duplicates().items():
-            if not (found := _MARK.findall(cell)) or _number(cell, ".") is None:
+            found = _MARK.findall(cell)
+            if not found or _number(cell, ".") is None:
                 continue
             if _TWO_READINGS.fullmatch(_SIGNS.sub("", cell)):
                 unclear.append((name, row, cell))
-            elif found.count(found[-1]) == 1:
+            elif found.count(found[-1]) == 1:  # a mark that repeats divides thousands
                 marks.add(found[-1])
     if not marks and assumed:
         return assumed
@@ -237,8 +249,12 @@ def numbers(words: Any) -> np.ndarray:
 def digits(text: str, decimal: str | None) -> str | None:
     """A number as Python writes it, or None. `decimal` settles whether 1,234 is over a thousand."""
     text = unicodedata.normalize("NFKC", text).replace("\u2212", "-").strip()
-    if (grouped := _GROUPED.fullmatch(text)) and (grouped[1] != decimal or grouped.lastindex != 1):
-        text = text.replace(grouped[1], "")
+    grouped = _GROUPED.fullmatch(text)
+    if grouped:
+        mark = grouped[1]
+        is_only_mark = grouped.lastindex == 1  # as in 1,234, and not in 1,234,567 or 1,234.5
+        if not (is_only_mark and mark == decimal):
+            text = text.replace(mark, "")
     text = text.replace(",", ".")
     return text if len(text) <= 100 and _DECIMAL.fullmatch(text) else None
 
@@ -253,11 +269,12 @@ def _number(text: str, decimal: str) -> float | None:
 
 
 def _word(cell: str, decimal: str) -> str:
-    """The same whether pandas kept a cell as text, or made it a number or a bool."""
+    """A cell in one spelling, whether pandas kept it as text or made it a number or a bool."""
     word = " ".join(unicodedata.normalize("NFC", cell).split())
     if word.lower() in MISSING:
         return ""
     long_id = len(word) > 15 and word.isdigit()  # a float would round it to its neighbour
-    if not long_id and (value := _number(word, decimal)) is not None:
+    value = None if long_id else _number(word, decimal)
+    if value is not None:
         return f"{value:.15g}"
     return word.lower() if word.lower() in ("true", "false") else word

@@ -103,7 +103,11 @@ def gives_probabilities(module: nn.Module, run: Callable[[], Tensor]) -> bool:
         return bool(((scores >= 0) & (scores <= 1)).all())
 
     ran: list[nn.Module] = []
-    if not bounded(lambda layer, *_: ran.append(layer)) or not ran:
+
+    def record(layer: nn.Module, _inputs: object, _output: Tensor) -> None:
+        ran.append(layer)
+
+    if not bounded(record) or not ran:
         return False
 
     def extreme(value: float) -> Callable[[nn.Module, object, Tensor], Tensor]:

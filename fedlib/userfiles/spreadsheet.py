@@ -43,9 +43,12 @@ def read_cells(
     if records[-1]:  # the blank line that was added fell inside a cell
         raise InputError(f"{path}, row {start + len(records)}: a quote is never closed. Close it.")
     width = 1 + max(i for i, name in enumerate(records[0]) if name)
-    header, repeat, rows = records[0][:width], "".join(records[0]).lower(), {}
+    header = records[0][:width]
+    header_text = "".join(records[0]).lower()
+    rows = {}
     for row, cells in enumerate(records[1:], start + 2):
-        if any(cells) and "".join(cells).lower() != repeat:
+        repeats_header = "".join(cells).lower() == header_text
+        if any(cells) and not repeats_header:
             rows[row] = cells
     if not short_rows and _start_with_row_names(rows.values(), len(records[0])):
         header, width = ["", *header], width + 1
@@ -55,8 +58,10 @@ def read_cells(
                 f"{path}, row {row}: it has more cells than the header. Quote any value that holds "
                 f"{delimiter!r}, such as a number with a decimal comma."
             )
-        # A stray quote swallows the rows down to the next one.
-        if (len(cells) < width and not short_rows) or cells[-1].count(delimiter) >= 2 * width:
+        too_short = len(cells) < width and not short_rows
+        # A stray quote puts all the rows down to the next quote into one cell.
+        holds_other_rows = cells[-1].count(delimiter) >= 2 * width
+        if too_short or holds_other_rows:
             raise InputError(
                 f"{path}, row {row}: it has too few cells ({len(cells)} of {width}), or a quote "
                 "that is never closed. Complete it, with empty cells where a value is missing."
@@ -109,6 +114,7 @@ def _header(path: Path, lines: list[str], required: Sequence[str]) -> tuple[int,
             missing = [name for name in required if heading(name) not in headings]
             if not missing:
                 return number, delimiter
+            # The error shows the line that lacks the fewest names and, of those, has most cells.
             closest = min(closest, (missing, found), key=lambda c: (len(c[0]), -len(c[1])))
     missing, found = closest
     raise InputError(

@@ -38,14 +38,18 @@ def choose(
     if len(methods) == 1:
         [(name, method)] = methods.items()
         return Choice(name, trained(name, method))
-    alone = next((n for n, m in methods.items() if type(m) is type(local)), "Local (yardstick)")
+    local_names = [name for name, method in methods.items() if type(method) is type(local)]
+    alone = local_names[0] if local_names else "Local (yardstick)"
+    to_train = dict(methods)
+    to_train.setdefault(alone, local)
     tables, curves, best, shared = {}, [], None, None
-    for name, method in {**methods, alone: methods.get(alone, local)}.items():
+    for name, method in to_train.items():
         outcome = trained(name, method)
         about = {"method": name, "client": clients, "rounds": outcome.progress.round}
         tables[name] = pd.DataFrame(about).join(outcome.scores)
         curves += [(name, *point) for point in outcome.curve]
-        shared = outcome.row(0).clone() if type(method) is METHODS["fedavg"] else shared
+        if type(method) is METHODS["fedavg"]:
+            shared = outcome.row(0).clone()
         if name in methods and (best is None or outcome.loss < best.outcome.loss):
             best = Choice(name, outcome)
         del outcome  # a method's state can fill half of the memory
@@ -96,5 +100,6 @@ def _picture(table: pd.DataFrame, curves: pd.DataFrame) -> bytes:
         right.axvline(0, color="black", linewidth=0.8)
         right.set(xlabel="Gain in test accuracy over training alone (points)", ylabel="")
         right.set_title("Did joining help each client?")
-        figure.savefig(png := io.BytesIO(), format="png", dpi=150)
+        png = io.BytesIO()
+        figure.savefig(png, format="png", dpi=150)
     return png.getvalue()

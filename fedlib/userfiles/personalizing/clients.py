@@ -90,7 +90,8 @@ def personalize(
     check("seed", seed, int)
     check("split", split, Splitting)
     methods = _methods(METHODS if method is None else method, settings)
-    validate, notes = rounds is None or len(methods) > 1, list[str]()
+    validate = rounds is None or len(methods) > 1
+    notes: list[str] = []
 
     def say(*messages: str | None) -> None:
         for message in filter(None, messages):
@@ -103,7 +104,8 @@ def personalize(
     samples = preparation.read_samples(
         data, {"label": label, "client": client, **roles}, image_size, validate
     )
-    clients, source = samples.client_names, data if isinstance(data, str | Path) else "The data"
+    clients = samples.client_names
+    source = data if isinstance(data, str | Path) else "The data"
 
     # Split.
     with naming(source):
@@ -167,7 +169,8 @@ def _methods(given: Any, settings: dict[str, Any]) -> dict[str, Method]:
         if isinstance(method, str):
             known = {spec.name: None for spec in fields(personal.make_method(method))}
             own = {key: value for key, value in settings.items() if key in known}
-            method, valid = personal.make_method(method, **own), valid | known
+            method = personal.make_method(method, **own)
+            valid.update(known)
             if "lr" not in own and method.lr == Method.lr:  # pFedHN has a rate of its own
                 method = replace(method, lr=LR)
         if not isinstance(method, Method):
@@ -188,14 +191,20 @@ def _methods(given: Any, settings: dict[str, Any]) -> dict[str, Method]:
             raise unknown(f"{asked[0]} setting" if len(asked) == 1 else "setting", key, valid)
     named: dict[str, Method] = {}
     for method in methods:
-        # Methods with one label are told apart by the settings in which they differ.
-        twins = [vars(other) for other in methods if other.label == method.label]
-        own = vars(method)
-        apart = [f"{k}={v}" for k, v in own.items() if any(twin.get(k) != v for twin in twins)]
-        name = f"{method.label} ({', '.join(apart)})" if apart else method.label
+        name = _name(method, methods)
         if named.setdefault(name, method) is not method:
             raise InputError(f"Two methods are labelled {name!r}. Give each class its own label.")
     return named
+
+
+def _name(method: Method, methods: Sequence[Method]) -> str:
+    """A method's label, with the settings in which it differs from others of that label."""
+    twins = [vars(other) for other in methods if other.label == method.label]
+    differences = []
+    for key, value in vars(method).items():
+        if any(twin.get(key) != value for twin in twins):
+            differences.append(f"{key}={value}")
+    return f"{method.label} ({', '.join(differences)})" if differences else method.label
 
 
 def _network(

@@ -102,7 +102,7 @@ class Personalized:
             export.PREDICTIONS: csv_text(self.predictions).encode(),
         }
         if self.comparison is not None:
-            others |= choice.report_files(self.comparison, self.curves)
+            others.update(choice.report_files(self.comparison, self.curves))
         if self._shared is not None:
             others[export.SHARED] = export.model_file(net.unflatten(self._shared) | self._constants)
         states = (net.unflatten(row) | self._constants for row in self._outcome.rows())

@@ -157,10 +157,11 @@ def _rows(data: Any, about: Mapping[str, Any]) -> tuple[Any, Any, dict[str, Any]
         words, _ = inputs.plain(cells[features], "." if commas else about["decimal"])
     others = {name: tables.client_names(cells[name]) for name in cells if name not in features}
     if "client" in about:
-        found = [c for n, c in others.items() if heading(n) == heading(about["client"])]
+        found = [name for name in others if heading(name) == heading(about["client"])]
     else:  # format 1 did not keep the column's name
-        found = [c for c in others.values() if c.isin(about["files"]).any()]
-    return words.set_axis(names, axis=1), found[0].to_numpy() if len(found) == 1 else None, {}
+        found = [name for name in others if others[name].isin(about["files"]).any()]
+    owners = others[found[0]].to_numpy() if len(found) == 1 else None
+    return words.set_axis(names, axis=1), owners, {}
 
 
 def _arrays(data: Any, about: Mapping[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
@@ -171,9 +172,10 @@ def _arrays(data: Any, about: Mapping[str, Any]) -> tuple[Any, Any, dict[str, An
                 {n: n for n in archive if n.startswith(("x", "client")) or n.endswith("images")},
             )
     data = data if isinstance(data, Mapping) else {"x": data}
-    names = {"x": "client"} | {
-        name: f"client_{part}" for part in npz.PARTS for name in (f"x_{part}", f"{part}_images")
-    }
+    names = {"x": "client"}  # each array of samples, and the array of their clients
+    for part in npz.PARTS:
+        names[f"x_{part}"] = f"client_{part}"
+        names[f"{part}_images"] = f"client_{part}"  # as MedMNIST calls it
     found = {name: np.asarray(data[name]) for name in names if name in data}
     if len({x.shape[1:] for x in found.values()}) != 1:
         raise InputError("Give samples of one shape, in arrays called x, x_train, x_val or x_test.")
@@ -195,9 +197,11 @@ def _images(data: Any, about: Mapping[str, Any]) -> tuple[Any, Any, dict[str, An
     if not isinstance(data, Path):
         return data, None, {}
     found = image_files(data)[0] if data.is_dir() else {data: ("", [])}
-    sites = [
-        f[0] if len(f) == 2 or (f and f[0] in about["files"]) else "" for _, f in found.values()
-    ]
+    sites = []
+    for _, folders in found.values():
+        # The first folder is a site if the layout is site/class, or if it has a client's name.
+        has_site = len(folders) == 2 or (folders and folders[0] in about["files"])
+        sites.append(folders[0] if has_site else "")
     files = [path.relative_to(data if data.is_dir() else data.parent).as_posix() for path in found]
     return (
         np.array(list(found)),

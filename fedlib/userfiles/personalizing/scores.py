@@ -33,7 +33,9 @@ def _scores(probabilities: np.ndarray, samples: Samples, split: Split) -> dict[s
     y, truth = samples.y, samples.y[split.test]
     right, present = probabilities.argmax(axis=1) == truth, np.unique(truth)
     ranked = len(present) > 1 and np.isfinite(probabilities).all()
-    areas = [roc_auc_score(truth == c, probabilities[:, c]) for c in present if ranked]
+    auc = np.nan
+    if ranked:
+        auc = np.mean([roc_auc_score(truth == c, probabilities[:, c]) for c in present])
     # One subject's rows are not independent trials, so each subject counts once.
     subjects = len(truth if samples.subject is None else set(samples.subject[split.test]))
     low, high = binomtest(round(right.mean() * subjects), subjects).proportion_ci(method="wilson")
@@ -43,7 +45,7 @@ def _scores(probabilities: np.ndarray, samples: Samples, split: Split) -> dict[s
         "accuracy": right.mean(),
         "majority": np.mean(truth == np.bincount(y[split.train]).argmax()),
         "balanced_accuracy": np.mean([right[truth == c].mean() for c in present]),
-        "auc": np.mean(areas) if ranked else np.nan,
+        "auc": auc,
         "accuracy_low": low,
         "accuracy_high": high,
     }
@@ -83,11 +85,13 @@ def unlearnt_classes(
         for (client, label), recall in recalls.items()
         if label not in seen[client] and recall < 0.8
     ]
+    if not missed:
+        return None
     listed = ", ".join(missed[:10])
     if len(missed) > 10:
         listed += f" and {len(missed) - 10:,} more"
     note = f"Models miss classes that their client's training samples lack: {listed}."
-    return f"{note} --method fedavg gives all clients every class." if missed else None
+    return f"{note} --method fedavg gives all clients every class."
 
 
 def client_list(clients: Iterable[int], names: Sequence[str]) -> str:

@@ -68,12 +68,16 @@ class Outcome:
         return map(self.row, _bar(range(len(self.federation)), "Saving"))
 
     def _group(self, first: int) -> Tensor:
-        """The models from `first` on. Fine-tuning rounds differently in other groups."""
+        """The models of the group of clients that starts at `first`.
+
+        The groups are fixed, because fine-tuning a client in another group would change the
+        rounding errors, and so its model.
+        """
         if first not in self._kept:
             clients = np.arange(first, min(first + self._size, len(self.federation)))
             now = Round(self.federation, self.progress.round, clients, "evaluate")
             self._kept = {first: self.method.models(self.progress.state, now)}
-            self.diverged |= now.diverged
+            self.diverged.update(now.diverged)
         return self._kept[first]
 
     def _score(self, first: int) -> pd.DataFrame:
@@ -107,7 +111,10 @@ def train(
 
     `validate` draws the learning curve, on validation data.
     """
-    work = _workspace(method, federation, validate if rounds else "until done") if resume else None
+    work = None
+    if resume:
+        validation = validate if rounds else "until done"
+        work = _workspace(method, federation, validation)
     steps = np.median([math.ceil(len(s.train) / federation.batch_size) for s in federation.splits])
     patience = max(5, PATIENCE / (steps * federation.epochs * federation.participation))
     log: dict[str, Any] = {"curve": [], "best": None}
@@ -122,8 +129,8 @@ def train(
 
     def done(progress: Progress) -> bool:
         improved = _last_improvement(log["curve"])
-        waited = progress.round - improved >= max(patience, improved / 2)
-        return not rounds and waited and _on_curve(progress.round)
+        waited_enough = progress.round - improved >= max(patience, improved / 2)
+        return not rounds and waited_enough and _on_curve(progress.round)
 
     with bar:
         last = resumable_rounds(work, method, federation, rounds or MAX_ROUNDS, log, measure, done)
@@ -145,7 +152,9 @@ def _last_improvement(curve: Curve) -> int:
 
 def _on_curve(number: int) -> bool:
     """Every round up to 15, every second up to 31, and so on, however many are asked for."""
-    return number % 2 ** max(0, number.bit_length() - 4) == 0
+    doublings = max(0, number.bit_length() - 4)  # 0 up to 15, 1 up to 31, 2 up to 63
+    gap = 2**doublings
+    return number % gap == 0
 
 
 def _point(method: Method, federation: Federation, at: Progress) -> tuple[int, float, float]:
@@ -184,7 +193,8 @@ def _workspace(method: Method, federation: Federation, validation: object) -> Wo
     for split in federation.splits:
         digest.update(np.concatenate([split.train, split.val]).data)
     try:
-        (root := writable_cache(f"personalize-v{FORMAT}")).chmod(0o700)
+        root = writable_cache(f"personalize-v{FORMAT}")
+        root.chmod(0o700)
         return Workspace.at(root / digest.hexdigest()[:24])
     except (InputError, OSError) as error:
         warnings.warn(f"This run cannot be resumed if it is stopped. {error}", stacklevel=2)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -26,12 +27,14 @@ def layers(shapes: Shapes) -> dict[str, str]:
 def named(shapes: Shapes, names: Sequence[str]) -> list[str]:
     """The layers that the user's names could mean. A name may be a prefix, or leave one out."""
     found = layers(shapes)
-    for name in (name.removesuffix(".weight") for name in names):
+    for given in names:
+        name = given.removesuffix(".weight")
         if name in found:
             return [name]
         if prefixed := [layer for layer in found if layer.endswith("." + name)]:
             return prefixed
-        if under := {key: shape for key, shape in shapes.items() if key.startswith(name + ".")}:
+        under = {key: shape for key, shape in shapes.items() if key.startswith(name + ".")}
+        if under:
             return classifiers(under)
     return []
 
@@ -55,6 +58,7 @@ def classifiers(shapes: Shapes) -> list[str]:
     # The layers that are named like a classifier, and feed no other.
     final = [layer for layer in usual if layer in linear and outputs[layer] not in inputs.values()]
 
+    # For each width, how many layers take an input of that width.
     read = Counter(shape[1] for shape in shapes.values() if len(shape) >= 2)
     read.update(
         shape[0]  # a normalisation layer
@@ -77,19 +81,25 @@ def classifiers(shapes: Shapes) -> list[str]:
         # The parts of a repeated block, such as blocks.3.attention.qkv, are not the model's end.
         blocks = Counter(map(_block, keys))
         single = [layer for layer in ends if blocks[_block(layer)] == 1]
-        return single if len(single) > 1 or set(single) & set(usual) else ends
-    if ends:
-        return ends if ends[0] in usual else sorted({*ends, *final})
+        if len(single) > 1 or any(layer in usual for layer in single):
+            return single
+        return ends
+    if len(ends) == 1:
+        if ends[0] in usual:
+            return ends
+        return sorted({*ends, *final})
     if len(linear) == 1:
         return linear
 
     # The class count equals another width. Of fc1, fc2, fc3 in a chain, only the last is left.
     pool = sorted(usual or linear, key=lambda layer: (_stem(layer), len(layer), layer))
-    return [
+    feeding = {
         layer
-        for layer, after in zip(pool, [*pool[1:], None], strict=False)
-        if after is None or _stem(after) != _stem(layer) or inputs[after] != outputs[layer]
-    ] or list(keys)
+        for layer, after in pairwise(pool)
+        if _stem(after) == _stem(layer) and inputs[after] == outputs[layer]
+    }
+    last = [layer for layer in pool if layer not in feeding]
+    return last or list(keys)
 
 
 def _stem(layer: str) -> str:

@@ -30,7 +30,8 @@ def stated_labels(checkpoint: Checkpoint, classes: int | None) -> list[str] | No
     """
     entries = dict(checkpoint.notes)
     with suppress(OSError, ValueError, TypeError):
-        entries |= json.loads(checkpoint.path.with_name("config.json").read_bytes())
+        config = checkpoint.path.with_name("config.json")
+        entries.update(json.loads(config.read_bytes()))
     for key_pattern, read in ((_BY_NUMBER, _by_number), (_BY_NAME, _by_name), (_EITHER_WAY, _any)):
         for key, value in entries.items():
             labels = read(value) if key_pattern.search(str(key).lower()) else []
@@ -77,7 +78,7 @@ def _in_order(pairs: Sequence[tuple[object, object]]) -> list[str]:
 
 
 def aligned(stated: Sequence[list[str] | None], paths: Sequence[Path]) -> list[Order]:
-    """For each model, its outputs in the order of the first that states one; None if they are."""
+    """Each model's `Order`. The team's classes follow the first model that states its labels."""
     known = [(labels, path) for labels, path in zip(stated, paths, strict=True) if labels]
     if all(labels == known[0][0] for labels, _ in known):
         return [None] * len(stated)

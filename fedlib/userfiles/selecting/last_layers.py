@@ -60,15 +60,20 @@ def read_heads(
     """
     names = [bare(name) for name in names]
     found: dict[Entry, Head] = {}
-    unused, offered, stated, spares = list(names), dict[str, str](), [], []
-    by_head: dict[bytes, list[Entry]] = {}
+    unused = list(names)  # the user's names that no model has had so far
+    offered: dict[str, str] = {}  # every layer seen, to list if one of those names is wrong
+    stated = []  # each model's labels
+    spares = []  # the models that hold a second classifier, each with that layer
+    by_head: dict[bytes, list[Entry]] = {}  # only models with equal classifiers can be copies
     for entry in entries:
         checkpoint = Checkpoint(entry.path)
         shapes, spare = _shapes(checkpoint), plain_shapes(checkpoint.spare)
         unused = [name for name in unused if not heads.named(shapes | spare, [name])]
-        offered |= heads.layers(shapes | spare)
+        offered.update(heads.layers(shapes | spare))
         layers = heads.named(shapes, names)
-        if not layers and (layers := heads.named(spare, names)):
+        spare_layers = heads.named(spare, names)
+        if not layers and spare_layers:  # the user named a layer of the second set of weights
+            layers = spare_layers
             checkpoint = Checkpoint(entry.path, layers[0])
         elif not layers:
             layers = heads.classifiers(shapes)
@@ -77,8 +82,10 @@ def read_heads(
                 spares.append((entry, second_heads[0]))
         left_to_base = not layers and adapters.is_adapter(entry.path)
         if len(layers) == 1:
-            found[entry] = head = _read(checkpoint, layers[0], len(entries))
-            classes, key = max(2, head.classes), hashlib.sha256(head.vector.numpy().data).digest()
+            head = _read(checkpoint, layers[0], len(entries))
+            found[entry] = head
+            classes = max(2, head.classes)  # one output stands for two classes
+            key = hashlib.sha256(head.vector.numpy().data).digest()
         elif needed and not left_to_base:
             raise _unclear(checkpoint, layers, unused)
         else:
@@ -109,7 +116,9 @@ def read_heads(
 def _with_equal_classes(
     found: dict[Entry, Head], stated: list[list[str] | None]
 ) -> dict[Entry, Head]:
-    if len({head.classes for head in found.values()}) > 1 or len({str(s) for s in stated}) > 1:
+    counts_differ = len({head.classes for head in found.values()}) > 1
+    labels_differ = any(labels != stated[0] for labels in stated)
+    if counts_differ or labels_differ:
         found = {entry: head.widened() for entry, head in found.items()}
     for (other, its), (entry, head) in pairwise(found.items()):
         if head.classes != its.classes:

@@ -56,7 +56,8 @@ def read_market_csv(market: Path) -> list[Entry]:
             named, path = _checkpoint(source.parent, row["file"])
             listed.append(named)
             paths.append(path)
-            if (first := seen.setdefault(path.resolve(), line)) != line:
+            first = seen.setdefault(path.resolve(), line)
+            if first != line:
                 raise InputError(f"this checkpoint is a duplicate of row {first}. List it once.")
             sizes.append(_size(row["size"], mark))
     # Scores are judged together, so only once each row is known to be a model, and not a total.
@@ -98,8 +99,9 @@ def _scores(texts: dict[str, str], percent: bool) -> list[float]:
             percentages[place] = value.scaleb(-2)
         else:
             fractions[place] = value
-    # Beside 71%, which is 0.71, a bare 0.93 has as many decimals: it is a cell that lacks the
-    # percent format. A bare 0.9 has not, and may mean 0.9%.
+    # A bare number among percentages is accepted only if it is plainly a spreadsheet's cell that
+    # lacks the percent format. Then it has as many decimals as the others: 71% is 0.71, so 0.93
+    # passes. 0.9 is refused, since it may mean 0.9%.
     signed = all(texts[place].endswith("%") for place in percentages)
     for place, value in fractions.items():
         unformatted = signed and all(map(value.same_quantum, percentages.values()))
@@ -132,8 +134,9 @@ def _checkpoint(market: Path, name: str) -> tuple[Path, Path]:
     slashed = name.replace("\\", "/")
     accents = unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)
     for spelling in (name, slashed, *accents):
+        path = market / spelling
         try:
-            if (path := market / spelling).is_file():
+            if path.is_file():
                 return path, path
             if path.is_dir():
                 return path, _only_weights(path)
@@ -142,16 +145,21 @@ def _checkpoint(market: Path, name: str) -> tuple[Path, Path]:
     raise InputError(f"this checkpoint is missing from {market}. Put it there, or remove the row.")
 
 
+def _weights_files(folder: Path) -> list[Path]:
+    """The files that could be weights. The top level comes first, and .safetensors within each."""
+    others = ("optimizer", "scheduler", "rng_state", "scaler", "training_args", ".")
+    for pattern in ("*", "**/*"):
+        paths = [path for path in sorted(folder.glob(pattern)) if not path.name.startswith(others)]
+        for suffixes in _WEIGHTS:
+            found = [path for path in paths if path.suffix in suffixes]
+            if found:
+                return found
+    return []
+
+
 def _only_weights(folder: Path) -> Path:
     """The weights in a model's folder, as Hugging Face or a trainer saves one."""
-    others = ("optimizer", "scheduler", "rng_state", "scaler", "training_args", ".")
-    levels = (sorted(folder.glob(pattern)) for pattern in ("*", "**/*"))
-    kinds = (
-        [path for path in paths if path.suffix in kind and not path.name.startswith(others)]
-        for paths in levels
-        for kind in _WEIGHTS
-    )
-    found = next(filter(None, kinds), [])
+    found = _weights_files(folder)
     if len(found) != 1:
         listed = ", ".join(path.relative_to(folder).as_posix() for path in found[:12])
         raise InputError(

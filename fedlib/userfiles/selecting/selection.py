@@ -47,7 +47,8 @@ def select(
             by size. "auto" is coverage's with checks, or else the soft one.
         settings: DeDES's, as in `fedlib.oneshot.Settings`. They make it the default method.
     """
-    method = method or ("dedes" if settings else "auto")
+    if not method:
+        method = "dedes" if settings else "auto"
     selector = oneshot.selector("coverage" if method == "auto" else method)
     name = method if isinstance(method, str) and method in METHODS else f"{selector.label} (yours)"
     if vote not in VOTES:
@@ -70,12 +71,17 @@ def select(
 
     # Each vote's class shares. One column stands for equal shares, which make the vote soft.
     shares = {"soft": torch.ones(len(entries), 1)}
-    if all(found) and {name, vote} & {"auto", "coverage", "pairs"}:
-        weights, biases = zip(*((h.weight, h.bias) for h in map(Head.widened, heads)), strict=True)
+    needs_shares = name in ("auto", "coverage", "pairs") or vote in ("auto", "coverage")
+    if needs_shares and all(found):
+        widened = [head.widened() for head in heads]
+        weights = [head.weight for head in widened]
+        biases = [head.bias for head in widened]
         shares["coverage"] = estimate_shares(weights, biases)
-        if (checked := checked_shares(shares["coverage"], weights, sizes)) is not None:
+        checked = checked_shares(shares["coverage"], weights, sizes)
+        if checked is not None:
             shares["auto"] = checked
-    vote = "soft" if vote == "auto" and "auto" not in shares else vote
+    if vote == "auto" and "auto" not in shares:
+        vote = "soft"
 
     rng = stream(seed, "select")
     if name == "dedes":
@@ -84,8 +90,9 @@ def select(
         counted = trusted_sizes(sizes, scores) if name == "auto" else sizes
         team, reasons = _coverage(smoothed_counts(shares.get(name, shares["soft"]), counted), k)
     else:
-        last = [head.weight.numpy() for head in heads], [head.bias.numpy() for head in heads]
-        uploads = Uploads(scores, sizes, *last, [*listed["architecture"]])
+        last_weights = [head.weight.numpy() for head in heads]
+        last_biases = [head.bias.numpy() for head in heads]
+        uploads = Uploads(scores, sizes, last_weights, last_biases, list(listed["architecture"]))
         team = np.sort(selector(uploads, k, rng, shares=shares.get("coverage")))
         reasons = _reasons(name, team, listed)
 
@@ -101,7 +108,8 @@ def select(
 
 def _reasons(method: str, team: np.ndarray, listed: pd.DataFrame) -> list[str]:
     chosen = listed.index.isin(team)
-    if what := {"cv": "score", "ds": "size"}.get(method):
+    if method in ("cv", "ds"):
+        what = "score" if method == "cv" else "size"
         ranks = listed[what].rank(method="first", ascending=False)
         why = [f"number {rank:.0f} by {what}" for rank in ranks]
     elif method == "rs":

@@ -117,12 +117,12 @@ class Team:
 
         team = answers(self.module(factory, loader=loader))
         alone = np.stack([answers(self._ensemble([i], maker)) for i in self.table.index])
+        member_accuracies = (alone[self.members.index] == truth).mean(axis=1)
+        everyone = oneshot.vote(alone, self.table["size"].to_numpy())
         return {
             "team": float(np.mean(team == truth)),
-            "best member": float((alone[self.members.index] == truth).mean(axis=1).max()),
-            "all models": float(
-                np.mean(oneshot.vote(alone, self.table["size"].to_numpy()) == truth)
-            ),
+            "best member": float(member_accuracies.max()),
+            "all models": float(np.mean(everyone == truth)),
         }
 
     def save(self, path: str | Path) -> None:

@@ -39,7 +39,8 @@ def fit_number(name: str, values: np.ndarray) -> Column:
         curve = _logarithmic()
     else:
         curve = {"quantiles": [0.0], "ranks": [0.0], "mean": 0.0, "std": 1.0, "fill": 0.0}
-    are_codes = len(common) >= 2 and len(distinct) <= _CODES and not (distinct % 1).any()
+    all_whole = not (distinct % 1).any()
+    are_codes = all_whole and len(common) >= 2 and len(distinct) <= _CODES
     codes = common.tolist() if are_codes else []
     counts = [int(np.sum(known == code)) for code in codes]
     return {
@@ -47,14 +48,18 @@ def fit_number(name: str, values: np.ndarray) -> Column:
         **curve,
         "flag_missing": min(len(known), len(values) - len(known)) >= CROWD,
         "codes": codes,
-        "other": _other(counts, len(known)) if len(codes) > 2 else [],  # a rank tells two apart
+        # Two codes need no inputs as categories, since their ranks already tell them apart.
+        "other": _other(counts, len(known)) if len(codes) > 2 else [],
         "unit_ranks": [],
         "magnitudes": _magnitudes(known) if len(points) >= 2 and not codes else [],
     }
 
 
 def _ranking(points: np.ndarray, known: np.ndarray) -> Column:
-    """Each point counts once, or a common value, such as 0, would crowd the rest together."""
+    """The curve from a value to its rank.
+
+    Each point counts once. Otherwise a common value, such as 0, would squeeze the rest together.
+    """
     picks = np.linspace(0, len(points) - 1, min(_QUANTILES, len(points))).round().astype(int)
     quantiles, ranks = points[picks], _normal_scores(len(picks))
     # Each row counts as its nearest point, so that its own value leaves no trace.
@@ -134,7 +139,12 @@ def width(column: Column) -> int:
     """How many inputs a column has."""
     if "categories" in column:
         return len(column["other"])
-    return 1 + sum(map(bool, (column["flag_missing"], column["unit_ranks"]))) + len(column["other"])
+    count = 1  # its rank
+    if column["flag_missing"]:
+        count += 1
+    if column["unit_ranks"]:
+        count += 1
+    return count + len(column["other"])
 
 
 def is_used(column: Column) -> bool:

@@ -11,11 +11,14 @@ _MANY_SUBJECTS = 40
 
 
 def once_a_subject(values: np.ndarray, subjects: np.ndarray | None) -> np.ndarray:
-    """Without a subject's repeats, so that one patient's ten visits do not make an age common.
+    """The values without a subject's repeats, so that one patient's visits make no age common.
 
     Among few subjects hardly any value would then be common, so each may count several times.
     """
-    if subjects is None or (count := len(pd.unique(subjects))) == len(subjects):
+    if subjects is None:
+        return values
+    count = len(pd.unique(subjects))
+    if count == len(subjects):  # no subject has two rows
         return values
     repeats = pd.Series(values).groupby([subjects, values], dropna=False, sort=False).cumcount()
     return values[repeats.to_numpy() < math.ceil(_MANY_SUBJECTS / count)]

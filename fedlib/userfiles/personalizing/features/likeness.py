@@ -103,7 +103,7 @@ def judged(values: np.ndarray, column: Mapping[str, Any]) -> Cells:
         return Cells(values, empty, ~empty & (place < 0), place)
     unknown = _distances(values, column) > _reach(column, 1)
     if not column["quantiles"][0] <= 0 <= column["quantiles"][-1]:
-        unknown |= values == 0  # as when zeros were written into empty cells
+        unknown[values == 0] = True  # as when zeros were written into empty cells
     return Cells(values, empty, unknown, place)
 
 
@@ -123,6 +123,7 @@ def _check_cells(
 
 
 def _allowed(usual: float, leeway: float) -> float:
+    """The share of cells that may be odd: the usual share, plus `leeway` of all the others."""
     return min(1, usual + leeway * (1 - usual))
 
 
@@ -178,7 +179,10 @@ def _check_unit(values: np.ndarray, column: Mapping[str, Any], whose: str) -> No
 
 
 def _check_scale(reached: np.ndarray, usual: Sequence[float], whose: str) -> None:
-    if not usual or not len(reached) or not (peak := np.median(reached)):
+    if not usual or not len(reached):
+        return
+    peak = np.median(reached)
+    if peak == 0:  # blank samples show no scale
         return
     lowest, highest = usual
     if not lowest / _OTHER_SCALE < peak < highest * _OTHER_SCALE:

@@ -139,9 +139,14 @@ def _fit_scale(
         mean, std = fitted.mean.tolist(), fitted.std.tolist()
     recipe = samples.form | {"shape": x.shape[1:], "mean": mean, "std": std}
     recipe["white"] = 255 if x.dtype == np.uint8 else 1
-    crowds = [rows for rows in (train, *(split.train for split in splits)) if len(rows) >= CROWD]
-    # A median is one sample's own value, so only its nearest power of two is kept.
-    peaks = [2.0 ** round(np.log2(peak)) for rows in crowds if (peak := typical_peak(x[rows]))]
+    peaks = []
+    for rows in [train] + [split.train for split in splits]:  # all clients together, then each
+        if len(rows) < CROWD:
+            continue
+        peak = typical_peak(x[rows])
+        if peak:
+            # A median is one sample's own value, so only its nearest power of two is kept.
+            peaks.append(2.0 ** round(np.log2(peak)))
     recipe["peak"] = [min(peaks), max(peaks)] if peaks else []
     return recipe, inputs.scaled(x.astype(np.float32, order="C"), recipe)
 
@@ -155,12 +160,15 @@ def _on_one_scale(samples: Samples, splits: Sequence[Split]) -> tuple[np.ndarray
     peaks = np.array([[peak(split.train), peak(split.val), peak(split.test)] for split in splits])
     trained = peaks[:, 0][peaks[:, 0] > 0]
     typical = np.quantile(trained, 0.5, method="lower") if len(trained) else np.nan
-    high, low = peaks > OUTLYING * typical, (peaks > 0) & (OUTLYING * peaks < typical)
-    notes = [
-        f"The pixels of {client_list(clients, samples.client_names)} reach {reach} a typical "
-        "client's, which can ruin training. Put all images on one scale."
-        for odd, reach in ((high, f"over {OUTLYING} times"), (low, f"under 1/{OUTLYING} of"))
-        if (clients := np.flatnonzero(odd.any(axis=1)).tolist())
-    ]
+    high = peaks > OUTLYING * typical
+    low = (peaks > 0) & (OUTLYING * peaks < typical)
+    notes = []
+    for odd, reach in ((high, f"over {OUTLYING} times"), (low, f"under 1/{OUTLYING} of")):
+        clients = np.flatnonzero(odd.any(axis=1)).tolist()
+        if clients:
+            notes.append(
+                f"The pixels of {client_list(clients, samples.client_names)} reach {reach} a "
+                "typical client's, which can ruin training. Put all images on one scale."
+            )
     sound = [split.train for split, bright in zip(splits, high[:, 0], strict=True) if not bright]
     return np.sort(np.concatenate(sound)), notes

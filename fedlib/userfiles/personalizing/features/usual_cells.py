@@ -21,7 +21,7 @@ _KINDS = ("empty", "unknown", "held")
 def fit_usual(
     values: Sequence[np.ndarray], columns: Sequence[Column], splits: Sequence[Split]
 ) -> dict[str, Any]:
-    """What is "usual" at any client, which all may know; and "usual_by_client", for each alone."""
+    """The recipe's "usual", which every client sees, and "usual_by_client", each client's own."""
     owned = [np.concatenate([split.train, split.val, split.test]) for split in splits]
     crowded = [client for client, rows in enumerate(owned) if len(rows) >= CROWD]
     anyone = np.zeros((len(_KINDS), len(columns)))
@@ -36,11 +36,12 @@ def fit_usual(
         anyone[:, j] = empty, unknown, 0  # no value has to occur in just anyone's rows
     # Every site sees these shares, so they are too coarse to count rows by.
     anyone = np.nan_to_num(anyone.round(1), nan=1)
-    own = np.where(np.isnan(own), anyone, np.ceil(1000 * own) / 1000)
+    rounded_up = np.ceil(1000 * own) / 1000
+    own = np.where(np.isnan(own), anyone, rounded_up)
     by_client = dict(zip(crowded, map(_by_kind, own), strict=True))
     return {
         "usual": _by_kind(anyone),
-        "usual_by_client": list(map(by_client.get, range(len(owned)))),
+        "usual_by_client": [by_client.get(client) for client in range(len(owned))],
     }
 
 

@@ -36,8 +36,10 @@ def join_copies(samples: Samples) -> Samples:
     used, size = part != LEFT_OUT, len(own)
     links = samples.subjects[used], size + original[used]
     graph = coo_array((np.ones(used.sum()), links), shape=(2 * size, 2 * size))
-    joined = connected_components(graph, directed=False)[1][samples.subjects]
-    subject = pd.factorize(np.where(used, joined, -1 - own))[0]
+    _, component = connected_components(graph, directed=False)
+    joined = component[samples.subjects]
+    alone = -1 - own  # a number of its own for each sample that is left out
+    subject = pd.factorize(np.where(used, joined, alone))[0]
     copies = int(np.sum(original != own))
     return replace(samples, part=part, subject=subject, copies=copies, notes=samples.notes + notes)
 
@@ -92,7 +94,7 @@ def _chance_of_a_match(distinct: pd.DataFrame) -> np.ndarray:
 
 
 def _original_images(images: np.ndarray) -> np.ndarray:
-    """Likewise for images. Only blank ones, of a single colour, are identical by chance."""
+    """`original_rows` for images. Only those of a single colour can be identical by chance."""
     first = _first_of_each(
         np.array([hashlib.sha256(image.tobytes()).digest() for image in images], object)
     )

@@ -28,9 +28,12 @@ _GROUP = "subject's folder"
 def read_folder(root: Path, side: int | None) -> Samples:
     """Every image, at one size. Sizes are checked from the files' headers, before any decoding."""
     images, strays = _files(root)
-    found = {path: place for path, place in images.items() if len(place[1]) >= 2}
+    found = {path: (part, own) for path, (part, own) in images.items() if len(own) >= 2}
     strays += [path for path in images if path not in found]
-    if not found or any(all(part_named(f[i]) for _, f in found.values()) for i in (0, 1)):
+    # Folders such as train/cat or north/train have two levels, but lack the site or the class.
+    no_sites = all(part_named(own[0]) for _, own in found.values())
+    no_classes = all(part_named(own[1]) for _, own in found.values())
+    if not found or no_sites or no_classes:
         check_not_a_file_for_each_site(root)
         raise InputError(
             f"{root} holds no images in site/class folders. Arrange them like "
@@ -47,21 +50,25 @@ def read_folder(root: Path, side: int | None) -> Samples:
     if len(found) > MAX_IMAGES:
         raise InputError(f"{root} is beyond the limit of {MAX_IMAGES:,} images. Use fewer.")
     heights, widths, modes = zip(*map(_header, found), strict=True)
-    size = np.array([side, side] if side else [np.median(heights), np.median(widths)], float)
-    size *= 1 if side else min(1, LONGER_SIDE / size.max())
+    if side:
+        size = np.array([side, side], float)
+    else:
+        size = np.array([np.median(heights), np.median(widths)], float)
+        size *= min(1, LONGER_SIDE / size.max())
     grey = all(Image.getmodebase(mode) == "L" for mode in set(modes))
     shape = (1 if grey else 3, max(1, round(size[0])), max(1, round(size[1])))
     check_memory(str(root), 2 * len(found) * shape[0] * shape[1] * shape[2])
 
-    notes = [
-        f"Files that are not images in site/class folders were ignored: {len(strays):,}, such as "
-        f"{stray.relative_to(root)}."
-        for stray in strays[:1]
-    ]
+    notes = []
+    if strays:
+        notes.append(
+            f"Files that are not images in site/class folders were ignored: {len(strays):,}, such "
+            f"as {strays[0].relative_to(root)}."
+        )
     form = {"inputs": "image files", "channels_last": False, "dark_ground": True}
     with naming(root), tqdm(list(found), "Reading", leave=False, unit="image", delay=5) as paths:
         pixels = read_images(paths, shape, dark_ground=True)
-        deep = np.array([mode[0] in "IF" for mode in modes])
+        deep = np.array([mode[0] in "IF" for mode in modes])  # Pillow's modes of over 8 bits
         if 0 < deep.sum() < len(deep) and not 1 / 4 < pixels[deep].max() <= 1:
             raise InputError(
                 f"Only some images have over 8 bits, such as {files[deep.argmax()]}, and their "
@@ -81,7 +88,8 @@ def check_not_a_file_for_each_site(root: Path) -> None:
     files = sorted([*root.glob("[!.]*"), *strays])
     tables = [path for path in files if path.suffix.lower() in (".csv", ".tsv")]
     arrays = [path for path in files if path.suffix.lower() == ".npz"]
-    if not (found := max(tables, arrays, key=len)):
+    found = max(tables, arrays, key=len)
+    if not found:
         return
     if len(found) == 1:
         raise InputError(f"{root} is a folder, with one file of data. Give that file: {found[0]}.")
@@ -165,19 +173,26 @@ def _files(root: Path) -> tuple[dict[Path, tuple[str, list[str]]], list[Path]]:
 
     images, strays = {}, []
     for file, _ in make_dataset(root, {".": 0}, is_valid_file=bool, allow_empty=True):
-        path, part = Path(file), "train"
-        *folders, name = names = path.relative_to(root).parts
+        path = Path(file)
+        names = path.relative_to(root).parts
+        *folders, name = names
         if any(each.startswith(".") or each.lower() in _CLUTTER for each in names):
             continue
-        for depth in (1, 0, 2) if len(folders) > 2 else ():  # site/test/class is the most usual
-            if named := part_named(folders[depth]):
-                part, folders = named, folders[:depth] + folders[depth + 1 :]
-                break
+        part, folders = _part_and_others(folders)
         if name.lower().endswith((*IMG_EXTENSIONS, ".gif", ".jfif")):
             images[path] = part, folders
         elif folders:
             strays.append(path)
     return images, strays
+
+
+def _part_and_others(folders: list[str]) -> tuple[str, list[str]]:
+    """The part that one of an image's folders names, by default "train"; and its other folders."""
+    if len(folders) > 2:
+        for depth in (1, 0, 2):  # site/test/class is the most usual
+            if part := part_named(folders[depth]):
+                return part, folders[:depth] + folders[depth + 1 :]
+    return "train", folders
 
 
 def _header(path: Path) -> tuple[int, int, str]:

@@ -91,7 +91,8 @@ def doubt_about(column: Column, kind: str) -> str | None:
         )
     if kind != "category":
         return None
-    if len(slips := mistyped_numbers(column)):
+    slips = mistyped_numbers(column)
+    if len(slips):
         return (
             f"In row {slips.index[0]}, {name} is {slips.iloc[0]!r:.40}, which is not a plain "
             f"number. Mend it, or say that the column holds codes with --category {name}, or drop "
@@ -111,7 +112,7 @@ def doubt_about(column: Column, kind: str) -> str | None:
 
 
 def names_parts(column: Column) -> bool:
-    """train, train, test, train: most cells name a part, and training is one of several."""
+    """Whether most cells name a part, as in train, train, test. There must be train and another."""
     if not column.is_text:
         return False
     parts = column.cells.map({word: part_named(word) for word in column.words})
@@ -119,21 +120,22 @@ def names_parts(column: Column) -> bool:
 
 
 def is_constant(column: Column) -> bool:
-    """2024, 2024, 2024."""
+    """Whether every cell is the same, as in 2024, 2024, 2024."""
     return column.cells.nunique() < 2
 
 
 def holds_dates(column: Column) -> bool:
-    """2024-03-01, or 1/3/24."""
+    """Whether nearly all cells are dates, such as 2024-03-01 or 1/3/24."""
     if not (column.is_text and column.is_varied):
         return False
     return column.filled.cells.str.match(r"\d+([-/.])\w+\1\d+").mean() > 0.9
 
 
 def counts_up(column: Column) -> bool:
-    """1, 2, 3, 5 or 0, 60, 120, in any order: none repeats, and most steps are the least one.
+    """Whether the column is a counter, such as 1, 2, 3, 5 or 0, 60, 120, in any order.
 
-    The count may start again at each client.
+    Once sorted, no value repeats, and most steps are as small as the smallest. The count may
+    start again at each client.
     """
     if column.is_text or column.is_fractional or not column.is_varied:
         return False
@@ -145,14 +147,15 @@ def counts_up(column: Column) -> bool:
 
 
 def holds_names(column: Column) -> bool:
-    """P-017, P-342, or remarks: text that hardly repeats."""
+    """Whether the column is text that hardly repeats, such as remarks, or P-017 and P-342."""
     return column.is_text and _hardly_repeats(column) and mistyped_numbers(column).empty
 
 
 def is_serial(column: Column) -> bool:
-    """1041, 1187, 1203 down the file, or with all the ill above 5000: ids with gaps, perhaps.
+    """Whether the column may be ids with gaps, such as 1041, 1187, 1203.
 
-    An income hardly repeats either, but follows neither. A sorted age repeats.
+    Such numbers hardly repeat, and follow either the order of the rows or the label, as when all
+    the ill are above 5000. An income follows neither, and a sorted age repeats, so both pass.
     """
     filled = column.filled
     if column.is_fractional or len(filled.y) < _ENOUGH or not _hardly_repeats(column):
@@ -164,12 +167,16 @@ def is_serial(column: Column) -> bool:
     # Sorted by this column, the label changes under a tenth as often as it would by chance.
     changes = rows.sort_values("value").groupby("client")["label"].diff().abs().gt(0).sum()
     counts = pd.crosstab(rows["client"], rows["label"])
-    by_chance = (counts.sum(axis=1) - (counts**2).sum(axis=1) / counts.sum(axis=1)).sum()
+    sizes = counts.sum(axis=1)
+    by_chance = (sizes - (counts**2).sum(axis=1) / sizes).sum()
     return follows_the_rows or changes < by_chance / 10
 
 
 def mistyped_numbers(column: Column) -> pd.Series:
-    """The text in 71, 68, "7O", 80, or in "71 kg", "68 kg". Among a few values, it is a code."""
+    """The cells that look meant as numbers but are text, such as "7O" among 71 and 68, or "71 kg".
+
+    A column of only a few values has none, since text there is a code, as in 1, 2, 2a.
+    """
     cells = column.filled.cells
     text = cells[np.isnan(column.filled.values)]
     mostly_numbers = len(cells) > 2 * len(text)
@@ -179,14 +186,15 @@ def mistyped_numbers(column: Column) -> pd.Series:
 
 
 def has_too_many_texts(column: Column) -> bool:
-    """300 towns, which may be categories, subjects or of no use."""
+    """Whether there are too many texts to assume categories. 300 towns could also be subjects."""
     return len(column.words) > min(MAX_CATEGORIES, max(FEW_VALUES, len(column.cells) // 2))
 
 
 def copies_the_label(column: Column) -> bool:
-    """1 for "ill" and 0 for "well"; or a date of death, which only the dead have.
+    """Whether the column repeats the label, as 1 for "ill" and 0 for "well" would.
 
-    Each class has a value of its own. Twelve codes that decide between two classes are no copy.
+    Being blank can repeat it too: only the dead have a date of death. Each class must have one
+    value of its own, so twelve codes that decide between two classes are no copy.
     """
     is_blank = (column.cells == "").to_numpy()
     filled = column.filled

@@ -24,7 +24,8 @@ def located(data: Any) -> Any:
     """Data in memory as it is, or else its path, which exists and is of a kind that is read."""
     if isinstance(data, Mapping | pd.DataFrame | np.ndarray):
         return data
-    if not (path := Path(data).expanduser()).exists():
+    path = Path(data).expanduser()
+    if not path.exists():
         raise DataUnavailable(
             f"{path.absolute()}: there is no such file or folder. Check the path."
         )
@@ -40,11 +41,11 @@ def read_samples(
 
     `columns` has what the user gave for "label", "client" and the other roles: a name or several.
     """
-    named = {
-        flag: [str(name) for name in (names if isinstance(names, list | tuple) else [names])]
-        for flag, names in columns.items()
-        if names not in (None, (), [])
-    }
+    named = {}
+    for flag, given in columns.items():
+        if given not in (None, (), []):
+            names = given if isinstance(given, list | tuple) else [given]
+            named[flag] = [str(name) for name in names]
     built_in = isinstance(data, str) and data in DATASETS
     data = data if built_in else located(data)
     is_path = isinstance(data, Path)

@@ -63,7 +63,8 @@ def column_roles(
     # 4. A subject's age is in each of its rows, so the rest are judged by one row of each.
     undecided = [name for name in undecided if name != group]
     if group is not None:
-        judged &= ~pd.Series(subject_numbers(words, group)).duplicated().to_numpy()
+        seen_before = pd.Series(subject_numbers(words, group)).duplicated().to_numpy()
+        judged = judged & ~seen_before
         signs = signs_in(judged, undecided)
     doubts = []
     for name in _bar(undecided):
@@ -89,7 +90,9 @@ def subject_numbers(words: pd.DataFrame, group: str | None) -> np.ndarray:
     alone = np.arange(len(words))
     if group is None:
         return alone
-    return pd.factorize(np.where(words[group] == "", -1 - alone, pd.factorize(words[group])[0]))[0]
+    named = pd.factorize(words[group])[0]
+    unnamed = -1 - alone  # below 0, so that none equals a named subject's number
+    return pd.factorize(np.where(words[group] == "", unnamed, named))[0]
 
 
 def _evident_group(
@@ -117,8 +120,8 @@ def _evident_group(
         is_id = name in ignored or column.is_text or counts_up(each_once)
         return len(column.words), is_id, not column.is_fractional
 
-    # The finest one is the subject, and not the age that some subjects share. But a case holds
-    # several slides, and if the user ignores its id, then that is no feature of a slide.
+    # The column with the most values names the subjects: an age has fewer, since some share it.
+    # But an ignored column that holds those subjects whole, as a case holds its slides, wins.
     finest = max(found, key=fitness)
     wider = [name for name in found if name in ignored and _holds(columns[name], columns[finest])]
     return min(wider, key=lambda name: len(columns[name].words), default=finest)

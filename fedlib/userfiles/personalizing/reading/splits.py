@@ -42,7 +42,10 @@ def split_clients(
     if validation:
         unvalidated = sides.lacking("val")
         hold_out(unvalidated, "val", seed)
-    splits = [Split(*(sides.rows(client, part) for part in PARTS)) for client in range(len(names))]
+    splits = []
+    for client in range(len(names)):
+        train, val, test = (sides.rows(client, part) for part in PARTS)
+        splits.append(Split(train, val, test))
 
     for name, rows, split in zip(names, sides.owned, splits, strict=True):
         if len(split.train) < 2 or not len(split.test):
@@ -53,7 +56,8 @@ def split_clients(
         _check_share(samples, [splits[c] for c in unvalidated], "val", least=0)
     if validation and not any(len(split.val) for split in splits):
         raise InputError("No client has a sample to validate on. Give --rounds and one --method.")
-    return splits, [_note(samples, untested, how)] if untested else []
+    notes = [_note(samples, untested, how)] if untested else []
+    return splits, notes
 
 
 class _Sides:
@@ -107,7 +111,8 @@ class _Sides:
 
     def _wanted(self, client: int, part: str) -> int:
         """How many subjects to move. One that another client moved has moved here too."""
-        free, held = (len(set(self.subject[self.rows(client, p)])) for p in ("train", part))
+        free = len(set(self.subject[self.rows(client, "train")]))
+        held = len(set(self.subject[self.rows(client, part)]))
         return max(0, round(SHARES[part] * (free + held)) - held)
 
 
@@ -153,7 +158,8 @@ def _stratified(
 def _too_few(samples: Samples, name: str, rows: np.ndarray) -> InputError:
     train, test = (np.sum(samples.part[rows] == part) for part in ("train", "test"))
     has, remedy = f"{train} training and {test} test samples", "Remove it, or merge it with another"
-    if (subjects := len(set(samples.subjects[rows]))) < len(rows):
+    subjects = len(set(samples.subjects[rows]))
+    if subjects < len(rows):
         has += f", from {subjects} subject(s)"
         remedy += f". {_smaller_subjects(samples)}"
     return InputError(

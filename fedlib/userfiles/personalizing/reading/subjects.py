@@ -35,7 +35,10 @@ class Signs:
 
 
 def surely_subjects(signs: Signs) -> bool:
-    """Sixty patients, each at one hospital, whose visits are alike in most columns."""
+    """Whether the column names subjects beyond doubt.
+
+    An example is sixty patients, each at one hospital, whose visits are alike in most columns.
+    """
     return signs.many_values and signs.one_client and signs.most_columns
 
 
@@ -88,7 +91,10 @@ def signs_of(name: str, ranks: pd.DataFrame, y: np.ndarray, clients: np.ndarray)
 
 
 def _stays_at_one_client(rows: pd.DataFrame) -> bool:
-    """Whether nine in ten rows are at the client of the last row with their value, by no chance."""
+    """Whether rows with the same value lie at one client, more often than chance explains.
+
+    Over nine in ten rows must have the same client as the previous row with their value.
+    """
     last_client = rows.groupby("value")["client"].shift().dropna()
     stays = last_client == rows["client"][last_client.index]
     by_chance = (rows["client"].value_counts(normalize=True) ** 2).sum()

@@ -28,7 +28,8 @@ def table_cells(source: Path | pd.DataFrame, required: Sequence[str]) -> tuple[p
         text = source.astype(object).where(source.notna(), "").map(lambda cell: str(cell).strip())
         cells, delimiter = text.rename(columns=str).reset_index(drop=True), ","
     keys = cells.columns.map(inputs.column_key)
-    if len(twice := cells.columns[keys.duplicated() & (keys != "")]):
+    twice = cells.columns[keys.duplicated() & (keys != "")]
+    if len(twice):
         raise InputError(f"Two columns are called {twice[0]!r}. Rename one.")
     return cells.set_axis(cells.columns.where(keys != "", ""), axis=1), delimiter == ","
 
@@ -43,13 +44,7 @@ def read_table(source: Path | pd.DataFrame, named: Mapping[str, Sequence[str]]) 
         notes.append("A column has no name, so it was left out. Name it if it is a feature.")
     cells = cells.drop(columns="", errors="ignore")
     with naming(source if isinstance(source, Path) else "The table"):
-        found = {flag: [column(cells.columns, name) for name in named[flag]] for flag in named}
-        (label,), (client,), group = found["label"], found["client"], found.pop("group", [None])[0]
-        given: dict[str, str] = {}
-        for flag, name in [(role, name) for role, names in found.items() for name in names]:
-            if given.setdefault(name, flag) != flag or (name == group and name in (label, client)):
-                raise InputError(f"{name!r} is named for two roles. Give each column one.")
-        given = {name: flag.replace("ignore", "ignored") for name, flag in given.items()}
+        label, client, group, given = _named_columns(cells.columns, named)
 
         labels, clients = names_in(cells[label], ("none", "-")), client_names(cells[client])
         usable = (labels != "") & (clients != "")
@@ -77,6 +72,29 @@ def read_table(source: Path | pd.DataFrame, named: Mapping[str, Sequence[str]]) 
             roles={name: (given | roles)[name] for name in cells},
             group=group,
         )
+
+
+def _named_columns(
+    header: Iterable[str], named: Mapping[str, Sequence[str]]
+) -> tuple[str, str, str | None, dict[str, str]]:
+    """The columns of labels, clients and subjects; and the role that the user gave each column."""
+    found = {}
+    for flag, names in named.items():
+        found[flag] = [column(header, name) for name in names]
+    (label,) = found["label"]
+    (client,) = found["client"]
+    group = found.pop("group")[0] if "group" in found else None
+    given: dict[str, str] = {}
+    for flag, names in found.items():
+        role = "ignored" if flag == "ignore" else flag
+        for name in names:
+            has_another_role = name in given and given[name] != role
+            # The column of subjects may also be a feature, but not the label or the client.
+            cannot_be_group = name == group and name in (label, client)
+            if has_another_role or cannot_be_group:
+                raise InputError(f"{name!r} is named for two roles. Give each column one.")
+            given[name] = role
+    return label, client, group, given
 
 
 def column(names: Iterable[str], wanted: str) -> str:

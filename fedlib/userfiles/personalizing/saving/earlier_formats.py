@@ -41,7 +41,8 @@ def migrated(saved: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             }
         else:
             peaks = np.ravel(old.get("peak", 0))
-            record |= {key: old[key] for key in ("white", "mean", "std")}
+            for key in ("white", "mean", "std"):
+                record[key] = old[key]
             record["peak"] = [peaks.min(), peaks.max()] if peaks.any() else []
     except KeyError as error:
         raise damaged(folder / ABOUT, f"it has no {error}") from None
@@ -54,7 +55,9 @@ def _described(old: Mapping[str, Any]) -> dict[str, Any]:
     """What is the same in every format."""
     same = ["format", "classes", "shape", "files", "other_files", *_UNSTATED]
     if old["inputs"] == "table":
-        same += ["decimal", "client"] if old["format"] == 2 else ["decimal"]
+        same.append("decimal")
+        if old["format"] == 2:
+            same.append("client")
     return {key: old[key] for key in same} | {"checksums": {}}
 
 
@@ -69,18 +72,29 @@ def _held_categories(old: Mapping[str, Any], folder: Path) -> dict[int, dict[int
 
 
 def _column(old: Column, format: int, held: Mapping[int, str]) -> Column:
-    column = {"name": old["name"]}
     if "categories" in old:
-        count = len(old["categories"])
-        column |= {"caseless": old.get("caseless", False), "other": [0.0] * count}
-        if format == 1:
-            return column | {"categories": [inputs.digest(w, column) for w in old["categories"]]}
-        return column | {"categories": [held.get(place) for place in range(count)]}
-    column |= {key: old[key] for key in ("fill", "flag_missing", "mean", "std")}
-    column |= {"codes": [], "other": [], "unit_ranks": []}
+        return _category_column(old, format, held)
+    return _number_column(old, format)
+
+
+def _category_column(old: Column, format: int, held: Mapping[int, str]) -> Column:
+    column = {"name": old["name"], "caseless": old.get("caseless", False)}
+    count = len(old["categories"])
+    column["other"] = [0.0] * count
     if format == 1:
-        return column | _straight_line(old["mean"], old["std"])
-    return column | {key: old[key] for key in ("quantiles", "ranks", "magnitudes")}
+        column["categories"] = [inputs.digest(word, column) for word in old["categories"]]
+    else:
+        column["categories"] = [held.get(place) for place in range(count)]
+    return column
+
+
+def _number_column(old: Column, format: int) -> Column:
+    kept = {key: old[key] for key in ("name", "fill", "flag_missing", "mean", "std")}
+    if format == 1:
+        curve = _straight_line(old["mean"], old["std"])
+    else:
+        curve = {key: old[key] for key in ("quantiles", "ranks", "magnitudes")}
+    return {**kept, "codes": [], "other": [], "unit_ranks": [], **curve}
 
 
 def _straight_line(mean: float, std: float) -> Column:

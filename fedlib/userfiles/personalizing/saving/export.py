@@ -28,7 +28,8 @@ def claim(out: Path, clients: Sequence[str], others: Iterable[str]) -> dict[str,
     with _writing(out):
         (out / "models").mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=out / "models").close()
-    files, taken, ignores_case = {}, set(), (out / "MODELS").exists()
+    ignores_case = (out / "MODELS").exists()  # true where the disk takes "MODELS" for "models"
+    files, taken = {}, set()
     for number, client in enumerate(clients):
         name = safe_name(client)
         suffix = f"~{number}" if ignores_case and name.lower() in taken else ""
@@ -58,7 +59,8 @@ def write_models(
     usual = record.pop("usual_by_client", [None] * len(files))
 
     def contents() -> Iterator[tuple[str, bytes]]:
-        yield TABLE, csv_text(table).encode()  # it goes in last, and marks the folder as finished
+        # The first file yielded is put in place last, so the table marks the folder as finished.
+        yield TABLE, csv_text(table).encode()
         checksums = {}
         for name, state, own in zip(files.values(), states, usual, strict=True):
             content = model_file(state, own)
@@ -67,7 +69,7 @@ def write_models(
         if SHARED in others:
             checksums[SHARED] = hashlib.sha256(others[SHARED]).hexdigest()
         yield from others.items()
-        # It goes in first, so that a kill leaves no file that it does not list.
+        # The record is put in place first, so that a kill leaves no file that it does not list.
         yield ABOUT, _record_file(record | {"checksums": checksums})
 
     earlier = _earlier(out)

@@ -41,7 +41,7 @@ def verified_record(record: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def record_checksum(record: Mapping[str, Any]) -> str:
-    """Of the values, so that other line endings or indents do not change it."""
+    """A checksum of the record's values, which other line endings or indents do not change."""
     text = json.dumps({key: value for key, value in record.items() if key != "checksum"})
     uniform = json.dumps(json.loads(text, parse_int=float), sort_keys=True)
     return hashlib.sha256(uniform.encode()).hexdigest()
@@ -53,9 +53,10 @@ def damaged(path: Path, reason: str) -> ValueError:
 
 def find_model(folder: Path, name: str) -> Path | None:
     """A model's file lies in models/, or beside the record if a site was handed three files."""
-    return next(
-        (path for path in (folder / "models" / name, folder / name) if path.is_file()), None
-    )
+    for path in (folder / "models" / name, folder / name):
+        if path.is_file():
+            return path
+    return None
 
 
 def verified_model(folder: Path, name: str, record: Mapping[str, Any]) -> Path:
