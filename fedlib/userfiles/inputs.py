@@ -111,21 +111,29 @@ def _is_light(image: Any) -> bool:
     return drawn.sum[0] > 192 * drawn.count[0]
 
 
+def as_table(rows: Any) -> Any:
+    """A DataFrame of any rows that pandas takes, or of one row given as a dict or a Series."""
+    import pandas as pd
+
+    is_one_row = hasattr(rows, "keys") and all(np.ndim(value) == 0 for _, value in rows.items())
+    return pd.DataFrame([rows] if is_one_row else rows)
+
+
 def read_columns(samples: Any, recipe: Mapping[str, Any]) -> tuple[np.ndarray, list[np.ndarray]]:
     """Each row's number, and the values in each of the recipe's columns."""
     if recipe["inputs"] != "table":
         x = read_array(samples, recipe)
         return np.arange(len(x)), list(x.T)
-    import pandas as pd
-
     if isinstance(samples, str) or hasattr(samples, "__fspath__"):
         raise ValueError("Give rows, such as a DataFrame. `fedlib predict` reads files.")
-    single = hasattr(samples, "keys") and all(np.ndim(value) == 0 for _, value in samples.items())
-    table = pd.DataFrame([samples] if single else samples).rename(columns=column_key)
+    table = as_table(samples).rename(columns=column_key)
     names = [column["name"] for column in recipe["columns"]]
     for name in names:
         if list(table).count(column_key(name)) != 1:
-            raise ValueError(f"These rows need one column {name!r}, even if it is empty.")
+            raise ValueError(
+                f"These rows need one column {name!r}, even if it is empty. Give a DataFrame, or "
+                "dicts by column name."
+            )
     chosen = table[[column_key(name) for name in names]]
     cells = chosen.astype(object).map(str).set_axis(names, axis=1)
     words, _ = plain(cells, ".")

@@ -119,6 +119,6 @@ def _header(path: Path, lines: list[str], required: Sequence[str]) -> tuple[int,
     missing, found = closest
     raise InputError(
         f"{path} has no column called {' or '.join(missing)} (found: "
-        f"{', '.join(found) or 'none':.300}). Save it as CSV, with a header that names "
-        f"{', '.join(required)}."
+        f"{', '.join(found) or 'none':.300}). Check the spelling, and that it is a CSV file "
+        f"with a header that names {', '.join(required)}."
     )

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from fedlib import InputError, personalize, predict
+from fedlib.personal import make_method
 from fedlib.seeds import stream
 from fedlib.userfiles import commands
 
@@ -208,3 +209,26 @@ def test_a_damaged_record_is_named(folder, damage):
         predict(folder, patients(3))
     with pytest.raises(ValueError, match=r"personalize\.json is damaged"):
         plain_predict(folder)
+
+
+def test_one_patient_may_be_given_in_any_form_that_pandas_has(saved):
+    table = patients().iloc[[3]]
+    row = table.iloc[0]
+    for given in (row, row.to_dict(), [row.to_dict()]):
+        pd.testing.assert_frame_equal(predict(saved, given), predict(saved, table))
+
+
+def test_a_missing_column_of_clients_and_a_misspelt_client_are_explained(saved):
+    with pytest.raises(InputError, match="names no client in a column 'site'"):
+        predict(saved, patients().rename(columns={"site": "hospital"}))
+    with pytest.warns(UserWarning, match="'xx' took no part.*The trained ones are x, y, z"):
+        predict(saved, patients().query("site == 'x'").assign(site="xx"))
+
+
+def test_of_several_fedavgs_the_best_serves_a_new_client(tmp_path):
+    rows = patients().assign(ill=lambda table: table.weight + stream(1).normal(0, 5, 600) > 75)
+    rates = [make_method("fedavg", lr=lr) for lr in (0.1, 1e-6)]
+    result = personalize(rows, out=tmp_path, **QUICK | {"method": rates, "number": "beds"})
+    assert result.method == "FedAvg (lr=0.1)"
+    shared = load_file(tmp_path / "shared.safetensors")
+    torch.testing.assert_close(shared, dict(result.model("x").state_dict()))

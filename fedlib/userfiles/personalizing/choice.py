@@ -1,6 +1,7 @@
 """Several methods on the same splits. Validation data chooses, and test data only reports."""
 
 import io
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -42,14 +43,15 @@ def choose(
     alone = local_names[0] if local_names else "Local (yardstick)"
     to_train = dict(methods)
     to_train.setdefault(alone, local)
-    tables, curves, best, shared = {}, [], None, None
+    tables, curves, best = {}, [], None
+    shared, shared_loss = None, math.inf
     for name, method in to_train.items():
         outcome = trained(name, method)
         about = {"method": name, "client": clients, "rounds": outcome.progress.round}
         tables[name] = pd.DataFrame(about).join(outcome.scores)
         curves += [(name, *point) for point in outcome.curve]
-        if type(method) is METHODS["fedavg"]:
-            shared = outcome.row(0).clone()
+        if type(method) is METHODS["fedavg"] and (shared is None or outcome.loss < shared_loss):
+            shared, shared_loss = outcome.row(0).clone(), outcome.loss
         if name in methods and (best is None or outcome.loss < best.outcome.loss):
             best = Choice(name, outcome)
         del outcome  # a method's state can fill half of the memory

@@ -38,11 +38,13 @@ def predict(
 
     Args:
         folder: Where `personalize` saved its models.
-        data: A table, arrays or images, like those trained on. No labels are needed.
+        data: A table, a single row, arrays or images, like those trained on. No labels are needed.
         client: Whose model to use. By default the data names each sample's client.
         model: Your own network, or its `file.py:Name`, if that is what was trained.
     """
-    folder, data = Path(folder).expanduser(), located(data)
+    folder = Path(folder).expanduser()
+    if not isinstance(data, pd.Series | list | tuple):  # these are samples, and no path
+        data = located(data)
     with _as_input_error():
         about = export.read_record(folder)
         network = _network(folder, about, model)
@@ -54,9 +56,10 @@ def predict(
     if client is not None:
         owners = np.full(len(samples), str(client))
     elif owners is None or not any(owners):
+        where = f" in a column {about['client']!r}" if "client" in about else ""
         raise InputError(
-            f"{source} names no client. Give --client NAME (client= in Python), which may be one "
-            "that took no part."
+            f"{source} names no client{where}. Add that, or name one for all the samples with "
+            "--client NAME (client= in Python). It may be one that took no part."
         )
     rows = samples.index.to_numpy() if about["inputs"] == "table" else np.arange(len(samples))
 
@@ -142,14 +145,15 @@ def _model_names(about: Mapping[str, Any], client: str) -> list[str]:
     shared = export.SHARED in about["other_files"]
     answer = "FedAvg's shared model" if shared else "the mean answer of all clients' models"
     why = f"Client {client!r} took no part in training" if client else "A sample names no client"
-    warnings.warn(f"{why}, so it gets {answer}.", stacklevel=3)
+    known = ", ".join(about["files"])
+    warnings.warn(f"{why}, so it gets {answer}. The trained ones are {known:.300}.", stacklevel=3)
     return [export.SHARED] if shared else list(about["files"].values())
 
 
 def _rows(data: Any, about: Mapping[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
     names = [column["name"] for column in about["columns"]]
     cells, commas = tables.table_cells(
-        data if isinstance(data, Path) else pd.DataFrame(data), names
+        data if isinstance(data, Path) else inputs.as_table(data), names
     )
     cells = cells.drop(columns="", errors="ignore")
     with naming(data if isinstance(data, Path) else "The table"):

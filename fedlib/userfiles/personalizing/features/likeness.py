@@ -27,6 +27,7 @@ _FEW_ROWS = 10  # fewer odd cells than this may be one unusual patient's, and ar
 _MORE_EMPTY, _MORE_UNKNOWN = 0.5, 0.1
 _UNREMARKED = 0.05  # and the share that may be empty without a warning
 _NAMED = 5  # findings in one warning
+_PICKED = "If you picked these rows out of a larger table, give the whole table."
 
 
 class Batch(NamedTuple):
@@ -112,14 +113,16 @@ def _check_cells(
 ) -> None:
     retrain = f"or train again without {name} or with rows like these"
     if _too_many(cells.empty, _allowed(usual["empty"], _MORE_EMPTY)):
-        raise ValueError(f"{_empty_cells(name, cells, whose)} Fill it in, {retrain}.")
+        raise ValueError(f"{_empty_cells(name, cells, whose)} Fill it in, {retrain}. {_PICKED}")
     if not cells.unknown.any():
         return
     # If a known value went as an unknown one came, it was renamed, as when codes 1..4 become 0..3.
     leeway = 0 if cells.held() < round(usual["held"]) else _MORE_UNKNOWN
     if _too_many(cells.unknown[~cells.empty], _allowed(usual["unknown"], leeway)):
         found = _unknown_values(name, cells, rows, whose)
-        raise ValueError(f"{found} Write its values as they were written in training, {retrain}.")
+        raise ValueError(
+            f"{found} Write its values as they were written in training, {retrain}. {_PICKED}"
+        )
 
 
 def _allowed(usual: float, leeway: float) -> float:
@@ -149,7 +152,7 @@ def _unknown_values(name: str, cells: Cells, rows: np.ndarray, whose: str) -> st
     shown = f"{value!r:.40}" if isinstance(value, str) else f"{value:.7g}"
     return (
         f"{name} has a value that the models do not know in {count}, such as {shown} in row "
-        f"{rows[first]}."
+        f"{rows[first]}: it is new, or was too rare in training to be kept."
     )
 
 

@@ -93,8 +93,8 @@ def _fit_columns(
     notes = notes[:_NOTED]
     if too_rare:
         notes.append(
-            f"Some columns are not used, since it takes {CROWD} training rows that differ from the "
-            f"rest to learn from one without giving a row away: {', '.join(too_rare):.300}."
+            f"These columns are left out: {', '.join(too_rare):.300}. In each, fewer than {CROWD} "
+            "training rows differ from the rest, so using it could reveal a single row."
         )
     shape = (sum(map(width, columns)),)
     check_memory("The table" if is_table else "The array", 3 * len(samples.y) * shape[0])

@@ -39,7 +39,8 @@ CLASSES = ABOUT["classes"]  # the label that each output stands for
 def model_path(client):
     """One client's file, if it is there and whole."""
     if str(client) not in ABOUT["files"]:
-        raise KeyError(f"There is no client {{client!r}}. personalize.json lists them.")
+        known = ", ".join(ABOUT["files"])
+        raise KeyError(f"There is no client {{client!r}}. The clients are {{known:.300}}.")
     return verified_model(HERE, ABOUT["files"][str(client)], ABOUT)
 
 

@@ -24,7 +24,7 @@ def parsed_record(folder: Path) -> dict[str, Any]:
     except OSError as error:
         raise ValueError(
             f"{folder} is not a whole folder that personalize saved: {ABOUT} cannot be read "
-            f"({error.strerror}). Check the path."
+            f"({error.strerror}). Check the path, and give the folder before the data."
         ) from None
     except (ValueError, RecursionError) as error:
         raise damaged(folder / ABOUT, str(error)) from None
