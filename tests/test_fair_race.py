@@ -100,7 +100,7 @@ def test_a_method_from_a_cell_runs_and_a_copy_ties(name, tmp_path):
 
 
 def test_an_unknown_method_says_how_to_name_ones_own():
-    with pytest.raises(InputError, match=r"file\.py:Name, or define its class in a cell above"):
+    with pytest.raises(InputError, match=r"file\.py:Name.* Or define its class in a cell above"):
         find("09").listing({"methods": "Mine"})
 
 

@@ -107,7 +107,7 @@ def test_a_few_odd_cells_are_counted_and_answered(saved):
     table.loc[[4, 9, 11], "sex"] = "Other"
     with pytest.warns(UserWarning, match="^sex .* in 3 of 600 rows, such as 'Other' in row 4"):
         assert len(predict(saved, table)) == 600
-    with pytest.warns(UserWarning, match="'Other' in row 0. weight is empty in 1 of 1 rows"):
+    with pytest.warns(UserWarning, match="'Other' in row 0.* weight is empty in 1 of 1 rows"):
         assert len(predict(saved, table[4:5].assign(weight=""))) == 1
 
 

@@ -78,7 +78,7 @@ def test_one_rows_peculiarities_leave_no_trace_in_the_recipe():
 
     def handed(*row):
         recipe, _, notes = fitted(pd.concat([table, pd.DataFrame([row], columns=list(table))]))
-        assert len(notes) == 1 and notes[0].endswith(": gene.")
+        assert len(notes) == 1 and "left out: gene." in notes[0]
         return json.dumps({key: recipe[key] for key in recipe if key != "usual_by_client"})
 
     assert handed(1e6, 1.21, "Mrs Doe's room", 1.0) == handed(7e4, 1.37, "EAST", 7.0)
