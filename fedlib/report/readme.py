@@ -1,7 +1,6 @@
 """Telling a Markdown page that fedlib wrote from a user's own, which must never be replaced."""
 
 import hashlib
-from itertools import count
 from pathlib import Path
 
 
@@ -13,9 +12,9 @@ def signed(text: str) -> str:
 
 def free_name(folder: Path) -> str:
     """README.md or, if that is the user's, the first of README-fedlib.md, -2, -3... that is not."""
-    name, numbers = "README.md", count(1)
+    name, number = "README.md", 0
     while _belongs_to_user(folder / name):
-        number = next(numbers)
+        number += 1
         name = "README-fedlib.md" if number == 1 else f"README-fedlib-{number}.md"
     return name
 

@@ -148,11 +148,8 @@ class Table:
         return rows
 
     def markdown(self) -> str:
-        header, *body = (
-            f"| {' | '.join(row)} |" for row in self._marked(markup.markdown, "**{}**")
-        )
-        rule = "|" + "---|" * self.labels + "--:|" * (len(self.header) - self.labels)
-        return "\n".join([markup.markdown(self.caption), "", header, rule, *body]) + "\n"
+        rows = list(self._marked(markup.markdown, "**{}**"))
+        return f"{markup.markdown(self.caption)}\n\n{markup.table(rows, self.labels)}\n"
 
     def latex(self) -> str:
         rows = self.in_words()._marked(markup.latex, r"\textbf{{{}}}")

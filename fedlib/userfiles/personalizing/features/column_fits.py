@@ -43,10 +43,11 @@ def fit_number(name: str, values: np.ndarray) -> Column:
     are_codes = all_whole and len(common) >= 2 and len(distinct) <= _CODES
     codes = common.tolist() if are_codes else []
     counts = [int(np.sum(known == code)) for code in codes]
+    missing = len(values) - len(known)
     return {
         "name": name,
         **curve,
-        "flag_missing": min(len(known), len(values) - len(known)) >= CROWD,
+        "flag_missing": missing >= CROWD and len(known) >= CROWD,
         "codes": codes,
         # Two codes need no inputs as categories, since their ranks already tell them apart.
         "other": _other(counts, len(known)) if len(codes) > 2 else [],

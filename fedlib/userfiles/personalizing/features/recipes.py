@@ -11,7 +11,7 @@ import pandas as pd
 from torch import Tensor
 
 from fedlib.data import Dataset, Split
-from fedlib.data.sources.samples import Samples, typical_peak
+from fedlib.data.sources.samples import FEATURES, Samples, typical_peak
 from fedlib.errors import InputError
 from fedlib.userfiles import inputs
 from fedlib.userfiles.personalizing.features.column_fits import (
@@ -45,7 +45,7 @@ def fit_inputs(
         values = {
             name: inputs.column_values(words, is_category=samples.roles[name] == "category")
             for name, words in samples.x.items()
-            if samples.roles[name] in ("number", "category")
+            if samples.roles[name] in FEATURES
         }
         return _fit_columns(values, samples, splits, widen)
     check_memory("The array", samples.x.size)
@@ -57,7 +57,11 @@ def fit_inputs(
         return _fit_columns(values, samples, splits, widen)
     train = np.concatenate([split.train for split in splits])
     levels = {name: _levels(given, samples, train) for name, given in values.items()}
-    notes = [_unit_note(name, each, False) for name, each in levels.items() if _borders(each)]
+    notes = [
+        _unit_note(name, each, ranked_apart=False)
+        for name, each in levels.items()
+        if _borders(each)
+    ]
     return *_fit_scale(samples, splits, train, standardise), notes[:_NOTED]
 
 
@@ -75,11 +79,12 @@ def _fit_columns(
         else:
             column = fit_number(name, counted.astype(float))
             levels = _levels(given, samples, train)
+            borders = _borders(levels)
             if widen:
-                column["unit_ranks"] = unit_ranks(column["quantiles"], _borders(levels))
+                column["unit_ranks"] = unit_ranks(column["quantiles"], borders)
             else:
                 column["other"] = []
-            if _borders(levels):
+            if borders:
                 notes.append(_unit_note(name, levels, bool(column["unit_ranks"])))
         if not is_used(column) and pd.Series(counted).nunique() > 1:
             too_rare.append(name)

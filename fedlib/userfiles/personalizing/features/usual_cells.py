@@ -33,7 +33,7 @@ def fit_usual(
         empty, unknown, _ = np.fmax.reduce([_counted(cells), *own[:, :, j]])
         if all(len(pd.unique(given[rows])) == 1 for rows in owned):
             unknown = 1  # the column describes the client, so a new client brings a new value
-        anyone[:, j] = empty, unknown, 0  # no value has to occur in just anyone's rows
+        anyone[:, j] = empty, unknown, 0  # a new client need not have any of the known values
     # Every site sees these shares, so they are too coarse to count rows by.
     anyone = np.nan_to_num(anyone.round(1), nan=1)
     rounded_up = np.ceil(1000 * own) / 1000
@@ -50,7 +50,7 @@ def _counted(cells: Cells) -> tuple[float, float, float]:
 
 
 def _share_at_most(marked: np.ndarray) -> float:
-    """The share that the truth is 95% sure to stay under. NaN if there is no crowd to tell it."""
+    """An upper bound, at 95% confidence, on the share of marked cells. NaN for too few cells."""
     if len(marked) < CROWD:
         return np.nan
     if marked.all():

@@ -107,7 +107,10 @@ def column(names: Iterable[str], wanted: str) -> str:
 
 
 def names_in(cells: pd.Series, real: Iterable[str]) -> pd.Series:
-    """Labels or clients, blank if missing. `real` ones only look like a missing value."""
+    """Labels or clients, with missing ones made blank.
+
+    `real` lists the words, such as "none", that are names here and do not mean a missing value.
+    """
     names = cells.str.normalize("NFC").str.replace(r"^(-?[0-9]+)[.,]0{1,2}$", r"\1", regex=True)
     return names.mask(names.str.lower().isin(inputs.MISSING - set(real)), "")
 

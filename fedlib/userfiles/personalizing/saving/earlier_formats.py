@@ -19,7 +19,8 @@ from fedlib.userfiles.personalizing.saving.saved_models import (
 
 # The first release read only arrays of images, and did not say so.
 _UNSTATED = {"inputs": "arrays", "channels_last": False, "dark_ground": False}
-_UNKNOWN = 0.5  # these formats do not say how often a value was unknown, so many may be
+# These formats do not record what share of a column's values was unknown, so we allow this much.
+_UNKNOWN = 0.5
 
 
 def migrated(saved: Mapping[str, Any], folder: Path) -> dict[str, Any]:

@@ -81,7 +81,11 @@ def write_models(
 
 
 def model_file(state: Mapping[str, Tensor], usual: object = None) -> bytes:
-    """A state dict as safetensors. One note only, since several are written in a random order."""
+    """A state dict as a safetensors file.
+
+    Its metadata has a single key. Several would be written in a random order, and the same model
+    would then not always give the same bytes.
+    """
     tensors = {key: tensor.cpu().contiguous() for key, tensor in state.items()}
     return save(tensors, {"usual": json.dumps(usual)} if usual else {"format": "pt"})
 
