@@ -24,7 +24,7 @@ from scipy.io import savemat
 from torchvision.datasets import CIFAR10, CIFAR100, EMNIST, SVHN
 
 from fedlib.data import DataUnavailable, load_dataset, sources
-from fedlib.data.sources import cifar, fashion, femnist, fetch, mnist
+from fedlib.data.sources import cifar, emnist, fashion, femnist, fetch, mnist
 from fedlib.errors import InputError
 
 GREY = np.random.default_rng(0).integers(256, size=(7, 28, 28), dtype=np.uint8)
@@ -304,8 +304,8 @@ def test_svhn_calls_label_ten_zero(machine, monkeypatch):
 
 
 @pytest.mark.parametrize("classes", [10, 100])
-def test_both_cifar_formats_give_the_same_data(machine, monkeypatch, classes):
-    names = [f"class_{c}" for c in range(classes)]
+def test_every_form_of_cifar_gives_the_same_data_in_one_order(machine, monkeypatch, classes):
+    names = [f"class_{c:02}" for c in range(classes)]
     if classes == 10:
         batches = {f"data_batch_{i + 1}": [i] for i in range(5)} | {"test_batch": [5, 6]}
         coarse, fine, text, meta = [], "", "batches.meta.txt", "batches.meta"
@@ -326,7 +326,9 @@ def test_both_cifar_formats_give_the_same_data(machine, monkeypatch, classes):
     for name, value in (official | {"meta": kind.meta | {"md5": md5(python[meta])}}).items():
         monkeypatch.setattr(kind, name, value)
     dataset = load_dataset(f"cifar{classes}")
-    check(dataset, f"CIFAR{classes}", COLOUR, 5)
+    ones = sorted([1, 3], key=lambda i: COLOUR[i].tobytes())  # which have the same label
+    in_order = [*ones, 0, 2, 4, 6, 5]
+    check(dataset, f"CIFAR{classes}", COLOUR[in_order], 5, [1, 1, 3, 4, 5, 2, 9])
     assert dataset.class_names == tuple(names) and machine.kept() == [kind.filename]
 
     monkeypatch.setattr(pickle, "load", lambda *_, **__: pytest.fail("unpickled"))
@@ -337,6 +339,75 @@ def test_both_cifar_formats_give_the_same_data(machine, monkeypatch, classes):
     monkeypatch.setitem(cifar.BINARY, classes, machine.serve("binary.tar.gz", tar(binary)))
     write(machine.by_hand, {"binary.tar.gz": machine.files["binary.tar.gz"]})
     assert load_again(f"cifar{classes}").checksum == dataset.checksum
+
+
+@pytest.fixture
+def cifar_pictures(machine, monkeypatch):
+    """Writes five training and two test images of three classes, as files in a given folder."""
+    labels, names = [2, 0, 1, 0, 2, 1, 0], ["bird", "cat", "dog"]
+    parts = {"train": range(5), "test": range(5, 7)}
+    rows = [bytes([label]) + image.tobytes() for label, image in zip(labels, COLOUR, strict=True)]
+    sums = {
+        part: hashlib.sha256(b"".join(sorted(rows[i] for i in own))).hexdigest()
+        for part, own in parts.items()
+    }
+    monkeypatch.setitem(cifar.CHECKSUMS, 10, sums)
+
+    def write_to(folder):
+        for part, own in parts.items():
+            for i in own:
+                path = machine.by_hand / folder / part / names[labels[i]] / f"{i}.png"
+                path.parent.mkdir(parents=True, exist_ok=True)
+                Image.fromarray(COLOUR[i].transpose(1, 2, 0)).save(path)
+        return machine.by_hand / folder
+
+    return write_to
+
+
+@pytest.mark.parametrize("folder", ["cifar10", "CIFAR-10-dataset"])
+def test_cifar_is_read_from_class_folders_in_that_order(cifar_pictures, folder):
+    root = cifar_pictures(folder)
+    (root / "train/cat/._2.png").write_bytes(b"what macOS leaves on a foreign disk")
+    (root / "train/.DS_Store").touch()
+    birds, dogs = (sorted(pair, key=lambda i: COLOUR[i].tobytes()) for pair in ([1, 3], [0, 4]))
+    dataset = load_dataset("cifar10")
+    check(dataset, "CIFAR10", COLOUR[[*birds, 2, *dogs, 6, 5]], 5, [0, 0, 1, 2, 2, 0, 1])
+    assert dataset.class_names == ("bird", "cat", "dog")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda root: (root / "train/dog/0.png").unlink(), "train part: some of its 4 images"),
+        (lambda root: (root / "test/cat/5.png").rename(root / "test/bird/5.png"), "test part"),
+        (lambda root: shutil.rmtree(root / "test"), "test part: some of its 0 images"),
+        (lambda root: (root / "train/dog/0.png").write_bytes(b""), r"0\.png cannot be read"),
+    ],
+)
+def test_class_folders_that_are_not_cifars_are_refused(cifar_pictures, damage, message):
+    damage(cifar_pictures("cifar10"))
+    with pytest.raises(InputError, match=message):
+        load_dataset("cifar10")
+
+
+def test_class_folders_under_another_name_are_not_taken_for_cifar(cifar_pictures):
+    cifar_pictures("")
+    with pytest.raises(DataUnavailable):
+        load_dataset("cifar10")
+
+
+def test_the_emnist_sample_has_its_own_name_and_is_never_downloaded(machine, monkeypatch):
+    with pytest.raises(DataUnavailable, match="Use the dataset emnist-digits"):
+        load_dataset("emnist-digits-sample")
+    file = io.BytesIO()
+    np.savez(file, x_train=GREY, y_train=[0, 1, 0, 1, 0, 1, 0])
+    write(machine.by_hand, {emnist.SAMPLE.name: file.getvalue()})
+    with pytest.raises(InputError, match="is not the official file"):
+        load_dataset("emnist-digits-sample")
+    known = fetch.Remote(emnist.SAMPLE.name, hashlib.sha256(file.getvalue()).hexdigest())
+    monkeypatch.setattr(emnist, "SAMPLE", known)
+    sample = load_dataset("emnist-digits-sample")
+    check(sample, "EMNIST Digits sample", GREY, 7, [0, 1, 0, 1, 0, 1, 0])
 
 
 def test_leafs_femnist_keeps_its_writers_and_split(machine):

@@ -18,6 +18,7 @@ _READERS: dict[str, tuple[str, Callable[[str], Dataset]]] = {
     "fashion-mnist": ("FashionMNIST", fashion.read),
     "mnist": ("MNIST", mnist.read),
     "emnist-digits": ("EMNIST Digits", partial(emnist.read, split="digits")),
+    "emnist-digits-sample": ("EMNIST Digits sample", emnist.read_sample),
     "emnist-letters": ("EMNIST Letters", partial(emnist.read, split="letters")),
     "emnist-balanced": ("EMNIST Balanced", partial(emnist.read, split="balanced")),
     "svhn": ("SVHN", svhn.read),

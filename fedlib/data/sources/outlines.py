@@ -14,6 +14,7 @@ _FACTS = {  # images, those for training, an image's shape, and classes
     "fashion-mnist": (70_000, 60_000, _GREY, 10),
     "mnist": (70_000, 60_000, _GREY, 10),
     "emnist-digits": (280_000, 240_000, _GREY, 10),
+    "emnist-digits-sample": (28_000, 24_000, _GREY, 10),
     "emnist-letters": (145_600, 124_800, _GREY, 26),
     "emnist-balanced": (131_600, 112_800, _GREY, 47),
     "svhn": (99_289, 73_257, _COLOUR, 10),
