@@ -15,6 +15,7 @@ _GROUPED = ("rotated", "permuted")
 SCHEMES = (*_ONE_SHOT, "natural", *_PERSONAL, *_GROUPED)
 
 ALPHA = 0.4
+DOMINANCE = 4
 GROUPS = 4
 
 FEWEST = 4  # two samples to train BatchNorm on, one to validate on and one to test on
@@ -53,6 +54,7 @@ def partition(
     least: int | None = None,
     samples: int | None = None,
     alpha: float = ALPHA,
+    dominance: int = DOMINANCE,
 ) -> list[Split]:
     """Deal `dataset` out to m clients. No sample is dealt twice.
 
@@ -66,11 +68,12 @@ def partition(
             the mean client where that is less.
         samples: the mean client's size, if the data allows it. None deals out everything.
         alpha: the Dirichlet concentration of "iid-dq" and "noniid-lds".
+        dominance: in "split2", a dominant class has this many times the samples of another.
     """
     if scheme not in SCHEMES:
         raise unknown("partition", scheme, SCHEMES)
-    numbers = {"m": m, "k": k, "least": least, "samples": samples, "alpha": alpha}
-    for name, value in numbers.items():
+    sizes = {"m": m, "k": k, "least": least, "samples": samples}
+    for name, value in {**sizes, "alpha": alpha, "dominance": dominance}.items():
         if value is not None and not 0 < value < np.inf:
             raise InputError(f"{name} must be positive, not {value}.")
     if scheme == "natural":
@@ -78,7 +81,7 @@ def partition(
     if m is None:
         raise InputError(f"The partition {scheme!r} needs m, the number of clients.")
     if scheme in _PERSONAL:
-        clients = _personal(dataset, scheme, m, k, samples, rng)
+        clients = _personal(dataset, scheme, m, k, samples, dominance, rng)
     elif scheme in _GROUPED:
         clients = _one_shot(dataset, "homo", m, k, least, samples, alpha, rng)
     else:
@@ -199,6 +202,7 @@ def _personal(
     m: int,
     k: int | None,
     samples: int | None,
+    dominance: int,
     rng: np.random.Generator,
 ) -> list[np.ndarray]:
     """Each client's samples under one of pFedLA's schemes.
@@ -215,7 +219,7 @@ def _personal(
     elif scheme == "split2":
         k = _classes_per_client(dataset, k, default=2 * scale)
         dominant = shares.random_classes(m, classes, k, rng)
-        weights = np.where(dominant, shares.DOMINANCE, 1)
+        weights = np.where(dominant, dominance, 1)
     elif scheme == "twins":
         k = _classes_per_client(dataset, k, default=4)
         weights = shares.twin_classes(m, classes, k).astype(int)

@@ -7,7 +7,6 @@ import numpy as np
 from fedlib.errors import InputError
 
 REDRAWS = 50  # if this many draws all leave a client too small, the last is repaired by `_repair`
-DOMINANCE = 4  # in split 2, a dominant class has this many times the samples of another
 
 
 def quantity_skew(n: int, m: int, least: int, alpha: float, rng: np.random.Generator) -> np.ndarray:

@@ -32,7 +32,11 @@ class Changes:
     ) -> "Changes":
         """Apply parameters. `clients` asks for one federation, in place of the few and the many."""
         if "clients" in values and "personal.many" in sections.values() and profile.personal.few:
-            one_size = profile.personal.model_copy(update={"many": None})
+            by_dataset = {
+                dataset: {key: value for key, value in own.items() if key != "many"}
+                for dataset, own in profile.personal.by_dataset.items()
+            }
+            one_size = profile.personal.model_copy(update={"many": None, "by_dataset": by_dataset})
             profile = profile.model_copy(update={"personal": one_size})
         after = override(profile, sections.values(), values)
         before = override(profile, sections.values(), {"row": values.get("row")})

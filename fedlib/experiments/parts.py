@@ -55,10 +55,27 @@ def parts_of(profile: Profile, sections: Mapping[str, str]) -> list[Part]:
     """The parts behind a notebook's {name: section}. Each row of a table is one."""
     parts = []
     for name, section in sections.items():
-        rows = choose("section", section, _SECTIONS)(profile)
+        parts_under = choose("section", section, _SECTIONS)
+        if section.startswith("personal."):
+            rows = _over_datasets(profile, parts_under)
+        else:
+            rows = parts_under(profile)
         for number, part in enumerate(rows, 1):
             parts.append(replace(part, name=f"{name} row {number}" if len(rows) > 1 else name))
     return parts
+
+
+def _over_datasets(profile: Profile, parts_under: Callable[[Profile], list[Part]]) -> list[Part]:
+    """One part that reads whatever it does on any dataset, or none if it runs on no dataset."""
+    found = []
+    for dataset, on_it in profile.on_each_dataset().items():
+        for part in parts_under(on_it):
+            own = [key[1:] for key in part.reads if key[0] == "personal"]
+            found.append(part.also(("personal", "by_dataset", dataset, *key) for key in own))
+    joined = Part([])
+    for part in found:
+        joined = joined.also(part.reads, **part.ignores)
+    return [joined] if found else []
 
 
 def _keys(place: str | Key, names: str) -> list[Key]:
@@ -160,22 +177,23 @@ def _privacy(profile: Profile) -> list[Part]:
 def _protocols(profile: Profile) -> list[Part]:
     if not profile.protocols.schedules or profile.protocols.made_for != profile.dataset:
         return []
-    return [Part([("protocols",), *_keys("personal", "model batch_size")])]
+    sizes = [("personal", "client_images", dataset) for dataset in profile.protocols.controls]
+    return [Part([("protocols",), *_keys("personal", "model batch_size"), *sizes])]
 
 
 def _federation(profile: Profile, scale: str, methods: list[Any]) -> Part:
     """These methods at one scale, with the profile's model and settings."""
     section = profile.personal
     setup: FederationSetup = getattr(section, scale)
-    datasets = section.dataset or [profile.dataset]
+    (dataset,) = section.dataset
     reads = _keys(("personal", scale), f"{_SCHEDULE} seed_count")
     reads += _keys("personal", "dataset model batch_size origin")
     if not all(section.has_own_rate(setup, method) for method in methods):
-        reads += [("personal", "rates", dataset) for dataset in datasets]
-        if any(dataset not in section.rates for dataset in datasets):
+        reads.append(("personal", "rates", dataset))
+        if dataset not in section.rates:
             reads += _keys("personal", "lr")
     if setup.samples is None:
-        reads += [("personal", "client_images", dataset) for dataset in datasets]
+        reads.append(("personal", "client_images", dataset))
     for method in methods:
         reads += [("personal", "fixed", method), ("personal", scale, "tuned", method)]
     return Part(reads)
@@ -188,7 +206,9 @@ def _compared(profile: Profile, scale: str) -> list[Part]:
     if not setup:
         return []
     reads = _federation(profile, scale, section.methods_at(setup)).reads
-    reads += _keys(("personal", scale), "evaluations alpha methods partitions")
+    reads += _keys(("personal", scale), "evaluations alpha methods partitions one_seed")
+    if "split2" in section.partitions_at(setup):
+        reads += _keys(("personal", scale), "dominance")
     for name in ("methods", "partitions"):
         if not getattr(setup, name):  # the scale takes the section's
             reads.append(("personal", name))
@@ -197,27 +217,30 @@ def _compared(profile: Profile, scale: str) -> list[Part]:
     return [_dealt(reads, section.partitions_at(setup))]
 
 
-def _swept(profile: Profile, scale: str, method: str, setting: str, own: str) -> list[Part]:
-    """One method on split 1, at each value of a setting. It also reads its scale's `own`."""
+def _swept(profile: Profile, scale: str, method: str, setting: str) -> list[Part]:
+    """One method on split 1, at each value of a setting."""
     section = profile.personal
     if not (getattr(section, scale) and getattr(section, setting)):
         return []
     if "split1" not in section.partitions:
         return []
-    reads = _keys("personal", f"{setting} partitions") + _keys(("personal", scale), own)
+    reads = _keys("personal", f"{setting} partitions") + _keys(("personal", scale), "evaluations")
     if section.methods == (method,):  # naming only the method that runs here must not be refused
         reads += _keys("personal", "methods")
     return [_federation(profile, scale, [method]).also(reads, **{setting: "it tries several"})]
 
 
 def _calibration(profile: Profile) -> list[Part]:
-    if not (profile.personal.few and profile.personal.calibration):
+    section = profile.personal
+    if not (section.few and (section.calibration or section.dominances)):
         return []
-    reads = _keys("personal", "dataset partitions calibration")
+    reads = _keys("personal", "dataset partitions calibration dominances")
     reads += _keys("personal.few", "clients participation alpha seed_count")
+    if "split2" in section.partitions:
+        reads += _keys("personal.few", "dominance")
     own = "it has a schedule, a size and a rate of its own"
     ignores = dict.fromkeys(("model", "rounds", "epochs", "samples", "train", "lr"), own)
-    return [_dealt(reads, profile.personal.partitions).also(**ignores)]
+    return [_dealt(reads, section.partitions).also(**ignores)]
 
 
 def _heatmap(profile: Profile) -> list[Part]:
@@ -273,8 +296,8 @@ _SECTIONS: dict[str, Callable[[Profile], list[Part]]] = {
     "protocols": _protocols,
     "personal.few": partial(_compared, scale="few"),
     "personal.many": partial(_compared, scale="many"),
-    "personal.M": partial(_swept, scale="many", method="pfedla-topm", setting="M", own=""),
-    "personal.k": partial(_swept, scale="few", method="heurpfedla", setting="k", own="evaluations"),
+    "personal.M": partial(_swept, scale="many", method="pfedla-topm", setting="M"),
+    "personal.k": partial(_swept, scale="few", method="heurpfedla", setting="k"),
     "personal.calibration": _calibration,
     "personal.heatmap": _heatmap,
     "personal.tuning": _tuning,

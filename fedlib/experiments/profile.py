@@ -28,6 +28,7 @@ _MARKETS = (*SETUPS, "enumeration", "sweeps")
 _SCALES = ("few", "many", "heatmap")
 _IN_TRAINING = dict.fromkeys(MarketTraining.model_fields, ("training",))
 _THE_SECTION_ITSELF = ""
+_BY_DATASET = ("personal", "by_dataset")
 
 # For each section, the places within it that hold a parameter's setting. For example, the parameter
 # `epochs` sets oneshot.training.epochs. Any other parameter is the section's own setting of that
@@ -64,6 +65,20 @@ _OTHER_SUBJECTS = {
 class Profile(FederationProfile, DenseProfile, PrivacyProfile):
     """Everything that decides a reproduction's results: a section for each subject."""
 
+    def on(self, dataset: str) -> "Profile":
+        """The profile for pFedLA's experiments on one dataset, with its `by_dataset` values."""
+        settings = self.model_dump()
+        own = settings["personal"].pop("by_dataset").get(dataset, {})
+        settings["personal"]["dataset"] = [dataset]
+        # A section is left empty once a later value has replaced all that it held.
+        values = {key: v for key, v in leaves(own, key=("personal",)).items() if v != {}}
+        _replace(settings, values, dataset)
+        return self.checked(settings, f"Profile {self.name}, by_dataset.{dataset}", "overriding")
+
+    def on_each_dataset(self) -> dict[str, "Profile"]:
+        """`on`, for each dataset of pFedLA's experiments."""
+        return {name: self.on(name) for name in self.personal.dataset or [self.dataset]}
+
 
 def load_profile(name: str | Path | None = None, dataset: str | None = None) -> Profile:
     """A profile by name or file; by default `FEDLIB_PROFILE`'s, else `quick`.
@@ -77,6 +92,8 @@ def load_profile(name: str | Path | None = None, dataset: str | None = None) -> 
         _change(settings, leaves(extension), dataset)
     source = f"Profile {name or label}"
     profile = Profile.checked(settings | {"name": label}, source)
+    for name in profile.personal.by_dataset:
+        profile.on(name)  # to refuse a bad value now
     if states_rate and profile.personal.every_method_has_a_rate():
         raise InputError(
             f"{source}: personal.lr would change nothing, since the same file gives every method "
@@ -161,12 +178,37 @@ def keys_of(name: str, settings: Mapping[str, Any], subjects: Collection[str]) -
 
 def hidden_by(key: Key, settings: Mapping[str, Any], dataset: str | None = None) -> list[Key]:
     """The narrower keys that would hide a new value of this one."""
+    by_dataset = value_at(settings, _BY_DATASET) or {}
+    if key[:2] == _BY_DATASET:  # it competes only with the other values for its own dataset
+        return _hidden_in(by_dataset, key[2], key[3:]) if len(key) > 3 else []
+    hidden = _hidden_in_general(key, settings, dataset)
+    if key[0] == "personal":
+        for name in by_dataset:
+            hidden += _hidden_in(by_dataset, name, key[1:], same_too=True)
+    return hidden
+
+
+def _hidden_in(
+    by_dataset: Mapping[str, Any], dataset: str, key: Key, same_too: bool = False
+) -> list[Key]:
+    """The same among one dataset's own values, for a key within `personal`.
+
+    With `same_too`, the dataset's value of that very key is among them.
+    """
+    alone, key = {"personal": by_dataset.get(dataset, {})}, ("personal", *key)
+    hidden = _hidden_in_general(key, alone, dataset)
+    if same_too:
+        hidden += [other for other in leaves(alone) if other[: len(key)] == key]
+    return [(*_BY_DATASET, dataset, *other[1:]) for other in hidden]
+
+
+def _hidden_in_general(key: Key, settings: Mapping[str, Any], dataset: str | None) -> list[Key]:
     present = [other for other, value in leaves(settings, rows=True).items() if value is not None]
     of_methods = [other for other in present if _is_method_setting(other)]
     own_rates = [other for other in of_methods if other[-1] == "lr"]
     match key:
         case ("seeds",):
-            return [other for other in present if other[-1] == "seed_count"]
+            return [other for other in present if other[-1] in ("seed_count", "one_seed")]
         case ("dataset",):
             return [other for other in present if other[-1] == "dataset" and other != key]
         case ("personal", "lr"):
@@ -193,16 +235,20 @@ def _is_method_setting(key: Key) -> bool:
     return False
 
 
-def _change(
-    settings: dict[str, Any], changes: Mapping[Key, Any], dataset: str | None = None
-) -> None:
+def _replace(settings: dict[str, Any], changes: Mapping[Key, Any], dataset: str | None) -> None:
     """Remove what would hide the new values, and then put them in."""
-    dataset = dataset or changes.get(("dataset",))
     in_the_way = {old for key in changes for old in hidden_by(key, settings, dataset)}
     for *holder, name in in_the_way:
         del value_at(settings, tuple(holder))[name]
     for key, value in changes.items():
         put(settings, key, value)
+
+
+def _change(
+    settings: dict[str, Any], changes: Mapping[Key, Any], dataset: str | None = None
+) -> None:
+    """`_replace`, and add the methods' settings among them to the sentence on their origin."""
+    _replace(settings, changes, dataset or changes.get(("dataset",)))
     phrases = [_in_words(key, value) for key, value in changes.items()]
     by_hand = dict.fromkeys(phrase for phrase in phrases if phrase)  # each once, in order
     if by_hand and ("personal", "origin") not in changes:  # captions repeat the origin
@@ -217,6 +263,9 @@ def _in_words(key: Key, value: Any) -> str | None:
             return f"lr = {value} for every method"
         case ("personal", "rates", dataset):
             return f"lr = {value} on {dataset}"
+        case ("personal", "by_dataset", dataset, *rest):
+            words = _in_words(("personal", *rest), value)
+            return words and f"{words} on {dataset}"
     if not _is_method_setting(key):
         return None
     method, setting = key[-2:]

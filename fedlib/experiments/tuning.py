@@ -18,6 +18,7 @@ SCALES = ("few", "many", "heatmap")
 _CHANGEABLE = (
     "partitions",
     "alpha",
+    "dominance",
     "clients",
     "participation",
     "samples",
@@ -159,7 +160,10 @@ def tune(
     for name in changes:
         if name not in _CHANGEABLE:
             raise unknown("parameter", name, _CHANGEABLE)
-    plain = override(load_profile(profile), ["personal"], {"dataset": dataset})
+    given = override(load_profile(profile), ["personal"], {"dataset": dataset})
+    (source, plain), *others = given.on_each_dataset().items()
+    if others:
+        raise InputError("The profile has several datasets. Tune one at a time, with --dataset.")
     resolved = override(plain, ["personal"], changes)
     section = resolved.personal
     for name in methods:
@@ -167,9 +171,6 @@ def tune(
     missing = [name for name in scales if getattr(section, name) is None]
     if missing:
         raise InputError(f"The profile has no {missing[0]!r} scale. Add it, or leave --scale out.")
-    source, *others = section.dataset or [resolved.dataset]
-    if others:
-        raise InputError("The profile has several datasets. Tune one at a time, with --dataset.")
     data = load_dataset(source).name
     scales = scales or tuple(name for name in SCALES if getattr(section, name))
     dealt = ", ".join(dict.fromkeys(p for scale in scales for p in _partitions(resolved, scale)))

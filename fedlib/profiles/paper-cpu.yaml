@@ -1,11 +1,11 @@
-# The part of pFedLA's published settings that 2 cores can finish, with none of them shrunk.
+# The part of pFedLA's published experiments that 2 cores can finish. A run with fewer rounds than
+# the paper's is marked short below. Nothing else differs from `paper`.
 # docs/profiles.md explains every key.
 extends: paper
 notebooks: [09_pfedla, 10_heatmaps, 15_claims, 17_protocols]
 
 personal:
-  dataset: [fashion-mnist]
-  # FedBN is left out. The CNN has no BatchNorm for grey images, so FedBN would equal FedAvg.
+  # FedBN is added below for CIFAR. The CNN has no BatchNorm for grey images, where it is FedAvg.
   methods: [pfedla, heurpfedla, local, fedavg, fedavg-ft, per-fedavg, pfedme, pfedhn, fedrep, fedfomo,
             pooled]
   M: []
@@ -14,3 +14,30 @@ personal:
     methods: [pfedla, local, fedavg]
     partitions: [split1]
     seed_count: 1
+  by_dataset:
+    emnist-digits: &emnist
+      methods: [pfedla, heurpfedla, local, fedavg, per-fedavg, pfedme, pfedhn, fedrep, fedfomo]
+      M: [4, 5, 7, 9]
+      k: []
+      few:
+        one_seed: &baselines [per-fedavg, pfedme, pfedhn, fedbn, fedrep, fedfomo]
+      many: &short_with_many
+        rounds: 500   # short
+        methods: [pfedla-topm, local, fedavg, fedavg-ft]
+        partitions: [split1, split2]
+      heatmap: &short_heatmap {rounds: 100, evaluations: 20}   # short
+    emnist-digits-sample: *emnist
+    cifar10:
+      methods: &all_ten [pfedla, heurpfedla, local, fedavg, per-fedavg, pfedme, pfedhn, fedbn, fedrep,
+                         fedfomo]
+      M: [4, 5, 7, 9]
+      k: []
+      few: {one_seed: *baselines}
+      many: *short_with_many
+      heatmap: *short_heatmap
+    cifar100:
+      methods: *all_ten
+      k: []
+      few: {rounds: 100, evaluations: 20, one_seed: *all_ten}   # short
+      many: null
+      heatmap: *short_heatmap

@@ -48,9 +48,10 @@ personal:
   readings: [pfedla-topm, pfedla-uploads]
   lr: 0.005
   rates: {cifar10: 0.01, cifar100: 0.01}
-  # The paper does not say how many images a client has. Notebook 09 infers it for Fashion-MNIST,
-  # from the published accuracy of training alone. See docs/departures.md.
-  client_images: {emnist-digits: 100, fashion-mnist: 100, cifar10: 300, cifar100: 300}
+  # The paper does not say how many images a client has. Notebook 09 infers it from the published
+  # accuracy of training alone. See docs/departures.md.
+  client_images:
+    {emnist-digits: 100, emnist-digits-sample: 100, fashion-mnist: 100, cifar10: 200, cifar100: 400}
   calibration: [35, 70, 140, 280]
   origin: >-
     Settings are the published ones, else the baselines' own defaults. Unpublished rates and FedRep's
@@ -96,26 +97,46 @@ personal:
     evaluations: 60
     tuned:
       pfedla: {hyper_lr: 1.5}
+  by_dataset:
+    emnist-digits: &emnist
+      calibration: [35, 49, 70, 98, 140]
+    emnist-digits-sample: *emnist
+    # No size here leaves fewer than 12 images for an epoch's last batch. BatchNorm does badly on so
+    # few, which would pass for an effect of the size.
+    cifar10:
+      calibration: [112, 140, 210, 280]
+    cifar100:
+      calibration: [210, 280, 350]
+      dominances: [16, 24, 32, 64]
+      few: {dominance: 24}
+      many: {dominance: 24}
 
 # This section is ours, not the paper's.
 # - Higher learning rates get as far as the published schedule in far fewer epochs. Notebook 17
 #   checks that they end at a like accuracy.
-# - Local's clients never exchange anything, so all of them train in every round.
+# - Local's clients never exchange anything, so their number does not matter, and it runs with 10.
 # - Per-FedAvg gets twice FedAvg's rounds, since each of its updates takes two batches.
 protocols:
   swapped: mnist
+  swapped_sizes: [30, 40, 50, 70]
   pool: 70
   pools: [40, 50, 70, 100, 150]
   sizes: [192, 416]   # the dataset is too small to give 100 clients more, if they share none
   schedules:
     - {clients: 10, method: fedavg, rounds: 300, rounds_if_larger: 100, settings: {lr: 0.1}}
-    - {clients: 10, method: local, rounds: 60, rounds_if_larger: 30, settings: {lr: 0.1}}
+    - {clients: 10, method: local, rounds: 200, rounds_if_larger: 60, settings: {lr: 0.1}}
     - {clients: 10, method: per-fedavg, rounds: 600, rounds_if_larger: 200,
        settings: {lr: 0.005, meta_lr: 0.1}}
     - {clients: 10, method: pfedla, rounds: 300, rounds_if_larger: 100, settings: {lr: 0.1, hyper_lr: 1.5}}
     - {clients: 100, participation: 0.1, method: fedavg, rounds: 700, rounds_if_larger: 150, settings: {lr: 0.1}}
-    - {clients: 100, method: local, rounds: 60, rounds_if_larger: 15, settings: {lr: 0.1}}
     - {clients: 100, participation: 0.1, method: per-fedavg, rounds: 1400, rounds_if_larger: 300,
        settings: {lr: 0.005, meta_lr: 0.1}}
     - {clients: 100, participation: 0.1, method: pfedla-topm, rounds: 1000, rounds_if_larger: 250,
        settings: {lr: 0.1, hyper_lr: 1.5}}
+  controls:
+    emnist-digits:
+      - {clients: 10, method: fedavg, rounds: 300, settings: {lr: 0.1}}
+      - {clients: 10, method: per-fedavg, rounds: 600, settings: {lr: 0.005, meta_lr: 0.1}}
+    cifar10:
+      - {clients: 10, method: fedavg, rounds: 200, settings: {lr: 0.05}}
+      - {clients: 10, method: per-fedavg, rounds: 400, settings: {lr: 0.01, meta_lr: 0.05}}

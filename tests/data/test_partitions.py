@@ -150,6 +150,12 @@ def test_split2_has_two_classes_four_times_as_common():
         assert sorted(row) == [10] * 8 + [40] * 2
 
 
+def test_split2_takes_another_dominance():
+    dataset = labelled([600] * 100)  # of which six are dominant
+    for row in all_counts(dataset, deal(dataset, "split2", 10, samples=380, dominance=16)):
+        assert sorted(row) == [2] * 94 + [32] * 6
+
+
 def test_overlap_clients_hold_consecutive_classes():
     dataset = labelled([100] * 10)
     counts = all_counts(dataset, deal(dataset, "overlap", 8, samples=40))

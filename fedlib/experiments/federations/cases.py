@@ -13,8 +13,10 @@ def federation_case(
     """One federation of the setup's size and schedule, with the profile's model."""
     section = profile.personal
     fields = setup.model_dump(
-        exclude={"evaluations", "tuned", "methods", "partitions", "seed_count"}
+        exclude={"evaluations", "tuned", "methods", "partitions", "seed_count", "one_seed"}
     )
+    if partition != "split2":  # so that another dominance trains no other partition again
+        del fields["dominance"]
     images = section.client_images.get(dataset)
     if setup.samples is None and images:
         # A client keeps 70% of `images` to train on and 30% to test on. It is dealt twice as many,

@@ -11,7 +11,7 @@ import torch
 
 from fedlib.cohort import Network, Pool
 from fedlib.data import Dataset, Split, as_dealt, class_counts, load_dataset, outline, partition
-from fedlib.data.partitions import ALPHA
+from fedlib.data.partitions import ALPHA, DOMINANCE
 from fedlib.experiments.federations.rounds import resumable_rounds
 from fedlib.models import build
 from fedlib.personal import Federation, Method, Progress, Round, State, score, summarise
@@ -41,6 +41,8 @@ class FederationCase:
     """The Dirichlet partitions' concentration."""
     test: int | None = None
     """A cap on each client's test images."""
+    dominance: int = DOMINANCE
+    """Under split 2, a client's dominant classes have this many times the images of the others."""
 
     def splits(self) -> list[Split]:
         """Each client's indices into the dataset."""
@@ -50,7 +52,13 @@ class FederationCase:
         """Disjoint clients, from this dataset."""
         rng = stream(self.seed, "partition")
         splits = partition(
-            dataset, self.partition, self.clients, rng, samples=self.samples, alpha=self.alpha
+            dataset,
+            self.partition,
+            self.clients,
+            rng,
+            samples=self.samples,
+            alpha=self.alpha,
+            dominance=self.dominance,
         )
         splits = [replace(s, train=rng.permutation(s.train)[: self.train]) for s in splits]
         if self.test:

@@ -11,7 +11,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from fedlib.data.partitions import ALPHA
+from fedlib.data.partitions import ALPHA, DOMINANCE
 from fedlib.experiments.markets.settings import Partition, Partitions
 from fedlib.models import label
 from fedlib.personal import make_method
@@ -80,6 +80,9 @@ class FederationSetup(Section):
     alpha: PositiveFloat = ALPHA
     """α, which sets how uneven the partitions `iid-dq` and `noniid-lds` are. Lower is more
     uneven."""
+    dominance: PositiveInt = DOMINANCE
+    """Under `split2`, a client's dominant classes have this many times the images of its other
+    classes. The paper does not give the number."""
     evaluations: PositiveInt = 10
     """How often the clients are tested, at evenly spaced rounds. Each test is a point on a
     curve."""
@@ -94,6 +97,9 @@ class FederationSetup(Section):
     Notebook 10 does not read it."""
     seed_count: SeedCount | None = None
     """Use this many seeds, counted from 0, at this scale. `null` takes the profile's `seeds`."""
+    one_seed: tuple[MethodName, ...] = ()
+    """The methods that run only the first of those seeds, to save time. Notebook 10 does not read
+    it."""
 
 
 class Tuning(Section):
@@ -149,6 +155,9 @@ class PersonalSection(Section):
     calibration: tuple[Annotated[int, Field(ge=2)], ...] = ()
     """Numbers of training images for a client. Notebook 09 trains clients alone at each, to infer
     how many the paper's clients had. An empty list leaves that out."""
+    dominances: tuple[PositiveInt, ...] = ()
+    """Values of `dominance`. Notebook 09 trains clients alone at each, to infer the paper's. An
+    empty list leaves that out."""
     M: tuple[PositiveInt, ...] = (4, 5, 7, 9)
     """The numbers of clients that `pfedla-topm` mixes in notebook 09's Table 1, at the scale `many`
     under `split1`. An empty list leaves that out."""
@@ -157,6 +166,10 @@ class PersonalSection(Section):
     scale `few` under `split1`. An empty list leaves that out."""
     tuning: Tuning = Tuning()
     """The data that `fedlib tune` uses."""
+    by_dataset: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """For one dataset, other values of any of the keys above, such as
+    `{cifar100: {few: {rounds: 60}, many: null}}`. They win over this file's. A file that extends
+    it, or a parameter, wins over them."""
 
     def methods_at(self, setup: FederationSetup) -> list[Any]:
         """The methods that are compared at one scale."""
@@ -217,9 +230,9 @@ class Schedule(Section):
     """The method's settings, such as `{lr: 0.1}`."""
     rounds: PositiveInt
     """The number of rounds."""
-    rounds_if_larger: PositiveInt
+    rounds_if_larger: PositiveInt | None = None
     """The number of rounds under the protocol with larger clients. Their epochs have more steps,
-    so they need fewer."""
+    so they need fewer. `null` takes `rounds`."""
 
 
 class ProtocolSection(Section):
@@ -247,6 +260,14 @@ class ProtocolSection(Section):
     swapped: str | None = None
     """A dataset that may have been loaded in place of the named one. `null` leaves that protocol
     out."""
+    swapped_images: Annotated[int, Field(ge=10)] | None = None
+    """A client's images under that protocol. Set it to the value in `swapped_sizes` that came
+    nearest to the paper. `null` takes `images`."""
+    swapped_sizes: tuple[Annotated[int, Field(ge=10)], ...] = ()
+    """Values of `swapped_images` to try, with the first schedule of `local`."""
+    controls: dict[str, tuple[Schedule, ...]] = Field(default_factory=dict)
+    """Other datasets of the paper's, each with the runs to make on it. They show whether a protocol
+    would fit those columns too. A client's size there comes from `personal.client_images`."""
 
 
 class FederationProfile(BaseProfile):

@@ -18,7 +18,7 @@ from fedlib.report import setting
 
 Results = Mapping[PersonalJob, History]
 
-_AS_PUBLISHED = {"emnist-digits": "EMNIST"}
+_AS_PUBLISHED = {"emnist-digits": "EMNIST", "emnist-digits-sample": "EMNIST sample"}
 _Result = TypeVar("_Result")
 
 
@@ -48,7 +48,8 @@ class Summary:
             metrics["after_training_pct"] = 100 * stored["mean"]
         if history.validation is not None:
             metrics["validation_pct"] = 100 * history.validation
-        curve = {n: 100 * found["mean"] for n, found in zip(history.rounds, by_round, strict=True)}
+        rounds = history.rounds.tolist()
+        curve = {n: 100 * found["mean"] for n, found in zip(rounds, by_round, strict=True)}
         diverged = ", ".join(map(str, sorted({client for _, client in history.diverged})))
         return cls(curve, metrics, history.note, diverged)
 
@@ -56,11 +57,16 @@ class Summary:
 Summaries = Mapping[PersonalJob, History | Summary]
 
 
+def dataset_label(dataset: str) -> str:
+    """A dataset's name as pFedLA's tables print it."""
+    return _AS_PUBLISHED.get(dataset) or load_dataset(dataset).name
+
+
 def describe(job: PersonalJob, *settings: str) -> dict[str, Any]:
     """The columns that say which run a row comes from, with any named settings."""
     case = job.case
     return {
-        "dataset": _AS_PUBLISHED.get(case.dataset) or load_dataset(case.dataset).name,
+        "dataset": dataset_label(case.dataset),
         "model": label(case.model),
         "partition": partition_label(
             case.partition, default_k(load_dataset(case.dataset)), case.alpha
@@ -157,20 +163,36 @@ def remarks(results: Summaries) -> list[str]:
 def caption(text: str, results: Summaries) -> str:
     """The text, then the setting that these runs really used and any remarks."""
     frame = pd.DataFrame(map(describe, results))
-    schedules = dict.fromkeys(_schedule(job.case) for job in results)  # each once, in order
+    frame["schedule"] = [_schedule(job.case) for job in results]
+    schedules = list(frame.schedule.unique())
+    if len(schedules) > 1 and frame.dataset.nunique() > 1:
+        datasets = frame.groupby("schedule").dataset.unique()
+        schedules = [f"{each} ({', '.join(datasets[each])})" for each in schedules]
     used = f"{setting(frame)}; {' or '.join(schedules)}."
-    fewer_seeds = []
-    if results:
-        for clients, runs in frame.groupby("clients"):
-            if runs.seed.nunique() < frame.seed.nunique():
-                fewer_seeds.append(f"With {clients} clients, only {setting(runs[['seed']])}.")
-    return " ".join([text, used, *fewer_seeds, *remarks(results)])
+    return " ".join([text, used, *_fewer_seeds(frame), *remarks(results)])
 
 
 def _schedule(case: FederationCase) -> str:
     rounds = f"{case.rounds} rounds" if case.rounds > 1 else f"{case.rounds} round"
     epochs = f"{case.epochs} epochs" if case.epochs > 1 else f"{case.epochs} epoch"
     return f"{rounds} of {epochs} with {case.participation:.0%} taking part"
+
+
+def _fewer_seeds(runs: pd.DataFrame) -> list[str]:
+    """A sentence for each group of runs that has only some of the seeds."""
+    if runs.empty:
+        return []
+    sentences = []
+    for (dataset, clients), group in runs.groupby(["dataset", "clients"], sort=False):
+        on = f" on {dataset}" if runs.dataset.nunique() > 1 else ""
+        methods_by_seeds = defaultdict(list)
+        for method, own in group.groupby("method", sort=False):
+            if own.seed.nunique() < runs.seed.nunique():
+                methods_by_seeds[setting(own[["seed"]])].append(method)
+        for seeds, methods in methods_by_seeds.items():
+            which = "" if len(methods) == group.method.nunique() else f" for {', '.join(methods)}"
+            sentences.append(f"With {clients} clients{on}, only {seeds}{which}.")
+    return sentences
 
 
 def weights(results: Results) -> pd.DataFrame:
