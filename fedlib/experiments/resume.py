@@ -1,133 +1,157 @@
-"""Go on with a long comparison of federations from its tables, where its cache is not at hand."""
+"""Carry a long experiment from one machine to the next in its results folder, without the cache.
 
+A notebook's finished runs are kept in `runs/<notebook>.jsonl`, one on each line.
+"""
+
+import json
 from collections.abc import Mapping
-from dataclasses import replace
-from io import BytesIO
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 
-from fedlib.experiments.federations import PersonalJob
-from fedlib.experiments.federations.tidy import Summary, named_runs
+from fedlib.data import outline
+from fedlib.errors import InputError, choose
+from fedlib.experiments.federations import History, PersonalJob
+from fedlib.experiments.federations.tidy import Summary, dataset_label
 from fedlib.experiments.run import Run
-from fedlib.report import Folder
-from fedlib.runs import manifest
+from fedlib.runs import keys
+from fedlib.runs.cache import CacheEntry
 from fedlib.runs.compute import cache_entries
-from fedlib.runs.keys import job_code, key
-from fedlib.runs.provenance import TRAINING_LIBRARIES
+from fedlib.runs.job import Job
 
-_COMPARED = ("few", "many")  # the notebook's parts that compare methods
-_READ = (*_COMPARED, "kept_layers")  # its sweep of HeurpFedLA's k repeats one run of those
-_RUNS, _FINAL = "pfedla_runs", "pfedla_final"
-_NAMES = ["dataset", "model", "partition", "clients", "participation", "method", "seed"]
+FORMAT = 1
+# For each value of the parameter `to_train`: whether a saved run that other code trained may be
+# read, and whether the runs that remain are trained.
+_CHOICES = {"changed": (False, True), "missing": (True, True), "nothing": (True, False)}
 
-Parts = Mapping[str, Mapping[PersonalJob, Any]]
+Parts = Mapping[str, Mapping[Job[Any], Any]]
 
 
-class _Record(NamedTuple):
-    key: str
+@dataclass(frozen=True)
+class _SavedRun:
+    """One line of the file."""
+
+    format: int
+    job: dict[str, Any]  # only for people to read
+    spec: str  # a hash of the job's settings and data
+    key: str  # its cache key, which also covers the code that trained it
     trained_on: str
     versions: dict[str, str]
-    summary: Summary
+    result: dict[str, Any]
+
+    @classmethod
+    def of(cls, entry: CacheEntry) -> "_SavedRun":
+        job, result = entry.job, entry.load()
+        if isinstance(result, History):  # which has every client's scores, and is too large
+            result = asdict(Summary.of(result))
+        described = {"dataset": outline(job.cost().dataset).name, **job.describe()}
+        made_by = entry.folder.name, entry.trained_on(), entry.trained_with()
+        return cls(FORMAT, described, keys.spec(job), *made_by, result)
+
+    def is_current(self, job: Job[Any]) -> bool:
+        """Whether today's code trained it, on either kind of device."""
+        return self.key in (keys.key(job, "cpu"), keys.key(job, "cuda"))
+
+    def result_of(self, job: Job[Any]) -> Any:
+        if not isinstance(job, PersonalJob):
+            return self.result
+        curve = {int(number): value for number, value in self.result["curve"].items()}
+        return Summary(**self.result | {"curve": curve})  # JSON had made text of the rounds
 
 
-def resumed(run: Run, jobs: Parts) -> Parts:
-    """Like `run.compute(jobs)`, but reads the runs that the folder in `resume` has reported.
+def resumed(run: Run, jobs: Parts, id: str = "pfedla_runs") -> Parts:
+    """Like `run.compute(jobs)`, but reads the runs that the folder in `resume` has saved.
 
-    Only the runs of the parts `few` and `many` are read, also where the sweep of k repeats them. A
-    run must still have its cache key, so other settings, data or training code train it anew.
+    By default a saved run is read only if the code that trained it has not changed. The parameter
+    `to_train` can instead train only the "missing" runs, or "nothing". The table `id` counts them.
     """
-    folder = Path(run.parameters["resume"]).expanduser()
-    reported = _read(Folder(folder, manifest.read(folder)))
-    records = {}
-    left = {}  # the jobs still to train, as a dict so that their results come back by job
-    for part in _READ:
-        for job in jobs[part]:
-            record = _reported_run(job, reported)
-            if record:
-                records[job] = record
-            else:
-                left[job] = job
-    other_parts = {part: group for part, group in jobs.items() if part not in _READ}
-    trained, results = run.compute([left, other_parts])
-    run.note_training(records, [record.versions for record in records.values()])
-    print(f"Read {len(records)} runs from {folder.name}, which lacked {len(left)}.")
+    choice = run.parameters.get("to_train")
+    takes_other_code, trains = choose("to_train", choice or "changed", _CHOICES)
+    if not run.parameters["resume"]:
+        if choice:
+            raise InputError(
+                "to_train needs resume. Give it the results folder with the saved runs."
+            )
+        return run.compute(jobs)
+    file = f"runs/{run.notebook}.jsonl"
+    saved = _read(run.out / file) | _read(Path(run.parameters["resume"]).expanduser() / file)
 
-    for job, entry in zip(left, cache_entries(left), strict=True):
-        summary = _as_in_a_csv(Summary.of(trained[job]))
-        records[job] = _Record(entry.folder.name, entry.trained_on(), entry.trained_with(), summary)
-    compared = {job: records[job] for part in _COMPARED for job in jobs[part]}
-    if compared:
-        _report(run, compared)
-    summaries = {}
-    for part in _READ:
-        summaries[part] = {job: records[job].summary for job in jobs[part]}
-    return results | summaries
+    listed = list(dict.fromkeys(job for part in jobs.values() for job in part))  # each once
+    found: dict[Job[Any], _SavedRun] = {}
+    left = []
+    for entry in cache_entries(listed):
+        job = entry.job
+        earlier = saved.get(keys.spec(job)) if entry.cached else None  # a cell's code has no name
+        if earlier and earlier.is_current(job):
+            found[job] = earlier
+        elif entry.whole():
+            left.append(job)
+        elif earlier and takes_other_code:
+            found[job] = earlier
+        elif trains:
+            left.append(job)
+    read = len(found)
+    run.note_training(found, [each.versions for each in found.values()])
+    results = {job: each.result_of(job) for job, each in found.items()}
+    results |= run.compute({job: job for job in left})
+    for entry in cache_entries(left):
+        if entry.cached:
+            saved[keys.spec(entry.job)] = _SavedRun.of(entry)
 
-
-def _reported_run(job: PersonalJob, reported: Mapping[str, _Record]) -> _Record | None:
-    """The job's record, from either kind of device. A job with code in a cell has none."""
-    if not job_code(job):
-        return None
-    return reported.get(key(job, "cuda")) or reported.get(key(job, "cpu"))
-
-
-def _as_in_a_csv(summary: Summary) -> Summary:
-    """With the digits that a table keeps, so that a new run can tie with one that was read."""
-    metrics = {name: float(f"{value:.10g}") for name, value in summary.metrics.items()}
-    return replace(summary, metrics=metrics)
-
-
-def _report(run: Run, records: Mapping[PersonalJob, _Record]) -> None:
-    rows = []
-    for names, _, record in named_runs(records):
-        row = {
-            **names,
-            "key": record.key,
-            "trained_on": record.trained_on,
-            "note": record.summary.note,
-            "diverged": record.summary.diverged,
-        }
-        for library in TRAINING_LIBRARIES:
-            row[library] = record.versions.get(library)
-        rows.append(row)
-    caption = "The hardware that trained each compared run. The CSV also has its cache key."
-    run.table(_RUNS, pd.DataFrame(rows), caption, columns=[*_NAMES, "trained_on"])
+    # Runs that were not asked for this time stay in the file.
+    run.attach(file, "".join(json.dumps(asdict(saved[spec])) + "\n" for spec in sorted(saved)))
+    by_other_code = {job for job, each in found.items() if not each.is_current(job)}
+    print(
+        f"Of {len(listed)} runs, {read} were saved ({len(by_other_code)} by other code), "
+        f"{len(left)} are new, and {len(listed) - len(results)} have not been run."
+    )
+    _report(run, id, jobs, set(results), by_other_code)
+    return {
+        name: {job: results[job] for job in part if job in results} for name, part in jobs.items()
+    }
 
 
-def _read(folder: Folder) -> dict[str, _Record]:
-    """By cache key, the runs whose last round and whole curve are in the folder's tables."""
-    origins = manifest.origins(folder.records)
-    tables = {}
-    for id in origins:
-        # The keys vouch only for the tables that were written with them.
-        if origins[id] == origins.get(_RUNS) and folder.has_numbers(id):
-            csv = BytesIO(folder.read(f"tables/{id}.csv"))
-            tables[id] = pd.read_csv(csv, dtype=str, na_filter=False)
-    if _RUNS not in tables or _FINAL not in tables:
+def _read(path: Path) -> dict[str, _SavedRun]:
+    """The runs in a file, by their specs. A folder that has saved none has no file."""
+    if not path.exists():
         return {}
-
-    finals = _by_run(tables[_FINAL])
-    curves = {}
-    for id, table in tables.items():
-        # The curves are in the tables behind figures, with the same columns as the final one.
-        outputs = folder.records[folder.outputs[id]]["outputs"]
-        if "figure" in outputs[id] and list(table) == list(tables[_FINAL]):
-            curves.update(_by_run(table))
-
-    records = {}
-    for row in tables[_RUNS].to_dict("records"):
-        names = tuple(row[name] for name in _NAMES)
-        if names in finals and names in curves:
-            curve = {int(n): float(value) for n, value in curves[names][["round", "value"]].values}
-            metrics = {name: float(v) for name, v in finals[names][["metric", "value"]].values}
-            summary = Summary(curve, metrics, row["note"] or None, row["diverged"])
-            versions = {name: row.get(name, "") for name in TRAINING_LIBRARIES}
-            records[row["key"]] = _Record(row["key"], row["trained_on"], versions, summary)
-    return records
+    runs = {}
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        try:
+            fields = json.loads(line)
+            if fields["format"] > FORMAT:
+                raise InputError(
+                    f"{path} was written by a newer fedlib. Upgrade fedlib to read it."
+                )
+            runs[fields["spec"]] = _SavedRun(**fields)
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
+            raise InputError(
+                f"Line {number} of {path} is damaged. Delete it to have its run trained again."
+            ) from None
+    return runs
 
 
-def _by_run(table: pd.DataFrame) -> dict[Any, pd.DataFrame]:
-    """Each run's rows, under its values in the columns that name a run."""
-    return dict(list(table.groupby(_NAMES)))
+def _report(
+    run: Run, id: str, jobs: Parts, finished: set[Job[Any]], by_other_code: set[Job[Any]]
+) -> None:
+    rows = [
+        {
+            "part": name,
+            "dataset": dataset_label(job.cost().dataset),
+            "runs": 1,
+            "finished": job in finished,
+            "by_earlier_code": job in by_other_code,
+        }
+        for name, part in jobs.items()
+        for job in part
+    ]
+    if not rows:
+        return
+    counts = pd.DataFrame(rows).groupby(["part", "dataset"], sort=False, as_index=False).sum()
+    caption = (
+        "The runs that the profile lists, and how many have finished. The other tables have only "
+        "those. The last column counts the finished runs whose training code has since changed."
+    )
+    run.table(id, counts, caption)

@@ -70,6 +70,11 @@ class Run:
         self._watch.check()
         return self._out
 
+    @property
+    def notebook(self) -> str:
+        """The notebook's name in the manifest."""
+        return self._notebook
+
     def __repr__(self) -> str:
         return f"<{self._notebook} under the {self._profile.name} profile>"
 
@@ -148,6 +153,10 @@ class Run:
             files[f"tables/{id}.csv"] = csv_text(plotted).encode()
         self._keep(id, "figure", caption, files)
         return picture
+
+    def attach(self, name: str, text: str) -> None:
+        """Keep a file that is neither a table nor a figure, under its path within `out`."""
+        self._files[name] = text.encode()
 
     def tables(self, ids: Iterable[str]) -> dict[str, pd.DataFrame]:
         """Those of these tables that finished notebooks have written.

@@ -1,31 +1,23 @@
 """From a claim and a result table to an effect, its interval over paired seeds, and a verdict."""
 
 import math
-import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import FixedLocator, ScalarFormatter
 from scipy import stats
 
 from fedlib.errors import InputError, unknown
 from fedlib.report.guide import Guide
 from fedlib.report.intervals import half_width, interval
-from fedlib.report.style import PALETTE, panels, plain
 from fedlib.report.tables import SETTING, setting
 
 FEWEST_SEEDS = 3
 _MOST_SEEDS = 10_000
-_LOOKS = {  # each verdict's colour and marker
-    "holds": (PALETTE[0], "o"),
-    "contradicted": (PALETTE[1], "X"),
-    "undecided": ("#777", "s"),
-}
+_VERDICTS = ("holds", "contradicted", "undecided")
+_BY_SETTING = ("effect", "low", "high", "published", "unit", "seeds", "verdict")
 
 
 @dataclass(frozen=True)
@@ -37,8 +29,9 @@ class Claim:
         margin: The claim is that the effect lies above this, or under it if `below`.
         over: How a seed's settings are combined.
         exact: The effect is a count, on which seeds have no bearing.
-        published: The paper's effect, if `effect` cannot read it off the paper's own `table`.
+        published: The paper's table, if its id is not `table`; or the paper's effect itself.
         family: Claims of one family, such as a paper's, are corrected for each other.
+        by_dataset: Judge it apart on each dataset, if the table has several.
     """
 
     id: str
@@ -51,8 +44,9 @@ class Claim:
     unit: str = "points"
     over: str = "mean"
     exact: bool = False
-    published: float = math.nan
+    published: pd.DataFrame | float | None = None
     family: str = ""
+    by_dataset: bool = False
 
 
 class _Pairs(pd.DataFrame):
@@ -143,7 +137,15 @@ def make_ledger(
 
     A verdict stands only if it survives Benjamini and Hochberg's rule at 5% within its family.
     """
-    rows = pd.DataFrame([_judge(claim, tables.get(claim.table), guide) for claim in claims])
+    checks = []
+    for claim in claims:
+        effects = _compared_effects(claim, tables.get(claim.table), guide)
+        if claim.by_dataset and "dataset" in effects and effects["dataset"].nunique() > 1:
+            for dataset, own in effects.groupby("dataset"):
+                checks.append(_judge(claim, own) | {"dataset": dataset})
+        else:
+            checks.append(_judge(claim, effects) | {"dataset": ""})
+    rows = pd.DataFrame(checks)
     if rows.empty:
         return rows
     tested = rows.dropna(subset="p").groupby("family")["p"]
@@ -154,12 +156,81 @@ def make_ledger(
     return rows.astype({"seeds_needed": "Int64"})
 
 
-def _judge(claim: Claim, table: pd.DataFrame | None, guide: Guide) -> dict[str, Any]:
-    theirs = guide.published(claim.table)
+def by_setting(
+    claims: Iterable[Claim], tables: Mapping[str, pd.DataFrame], guide: Guide
+) -> pd.DataFrame:
+    """Each claim judged in each of its settings alone, with no correction for their number."""
+    rows = []
+    for claim in claims:
+        effects = _compared_effects(claim, tables.get(claim.table), guide)
+        for where, own in _settings(effects):
+            judged = _judge(claim, own)
+            rows.append({"id": claim.id, **where, **{name: judged[name] for name in _BY_SETTING}})
+    found = pd.DataFrame(rows)
+    return found.reindex(columns=["id", *(name for name in SETTING if name in found), *_BY_SETTING])
+
+
+def count_claims(rows: pd.DataFrame) -> pd.DataFrame:
+    """A row for each claim, such as P1, from the ledger's rows for its checks, such as P1a-few.
+
+    A claim holds, or is contradicted, only if all its checks agree. It is "mixed" if some hold and
+    some are contradicted. If the others are only undecided, the verdict ends in "in part".
+    """
+    rows = rows[rows["verdict"] != "not run"]
+    counted = []
+    for number, checks in rows.groupby(rows["id"].str.extract(r"^(\D*\d*)")[0], sort=False):
+        counts = {name: int((checks["verdict"] == name).sum()) for name in _VERDICTS}
+        decided = [name for name in ("holds", "contradicted") if counts[name]]
+        if not decided:
+            outcome = "undecided"
+        elif len(decided) == 2:
+            outcome = "mixed"
+        elif counts["undecided"]:
+            outcome = f"{decided[0]} in part"
+        else:
+            outcome = decided[0]
+        counted.append({"id": number, "verdict": outcome, "checks": len(checks), **counts})
+    return pd.DataFrame(counted, columns=["id", "verdict", "checks", *_VERDICTS])
+
+
+def _compared_effects(claim: Claim, table: pd.DataFrame | None, guide: Guide) -> pd.DataFrame:
+    """Our effect in each setting and seed, beside the paper's in that setting, if it has one."""
+    theirs = claim.published
+    if not isinstance(theirs, pd.DataFrame):
+        theirs = guide.published(claim.table)
     effects, missing = _effects(claim, table)
     if missing is not None:
         _refuse_misspelling(claim, missing, pd.concat([table, theirs]), guide)
+    if isinstance(claim.published, float | int):
+        return effects.assign(published=claim.published)
+    if theirs is None or effects.empty:
+        return effects.assign(published=math.nan)
+
+    printed, _ = _effects(claim, guide.as_in(effects, theirs).assign(seed=0))
+    keys = [name for name in SETTING if name in printed and name in effects]
+    if not keys:
+        return effects.assign(published=math.nan)
+    printed = printed.groupby(keys, as_index=False).agg(published=("effect", "mean"))
+    return effects.merge(printed, how="left", on=keys)
+
+
+def _settings(effects: pd.DataFrame) -> list[tuple[dict[str, Any], pd.DataFrame]]:
+    """Each setting's columns, with its rows."""
+    keys = [name for name in SETTING if name in effects]
+    if not keys:
+        return [] if effects.empty else [({}, effects)]
+    groups = effects.groupby(keys, dropna=False)
+    return [(dict(zip(keys, values, strict=True)), rows) for values, rows in groups]
+
+
+def _judge(claim: Claim, effects: pd.DataFrame) -> dict[str, Any]:
+    # A seed that lacks a setting would average other settings than the rest do, and is left out.
+    settings_of_seed = effects.groupby("seed")["effect"].transform("size")
+    effects = effects[settings_of_seed == settings_of_seed.max()]
     by_seed = effects.groupby("seed")["effect"].agg(claim.over)
+    # The paper's effect is comparable only if the paper has every one of our settings.
+    theirs = effects["published"]
+    published = theirs.agg(claim.over) if theirs.notna().all() else math.nan
     effect, low, high = interval(by_seed)
     if claim.exact:
         low = high = effect
@@ -184,7 +255,7 @@ def _judge(claim: Claim, table: pd.DataFrame | None, guide: Guide) -> dict[str, 
         "effect": effect,
         "low": low,
         "high": high,
-        "published": _published_effect(claim, theirs),
+        "published": published,
         "p": _p_value(by_seed - claim.margin) if enough and not claim.exact else math.nan,
         "p_adjusted": math.nan,
         "family": claim.family,
@@ -207,14 +278,6 @@ def _refuse_misspelling(claim: Claim, name: Any, tables: pd.DataFrame, guide: Gu
         raise unknown(f"name in claim {claim.id}:", name, words)
 
 
-def _published_effect(claim: Claim, theirs: pd.DataFrame | None) -> Any:
-    """The same statistic on the paper's own table, or else the value that the claim gives."""
-    if theirs is None:
-        return claim.published
-    effects, _ = _effects(claim, theirs.assign(seed=0))
-    return claim.published if effects.empty else effects["effect"].agg(claim.over)
-
-
 def _p_value(excess: pd.Series) -> float:
     """The two-sided t-test that the interval stands for."""
     error = excess.sem()
@@ -225,10 +288,8 @@ def _p_value(excess: pd.Series) -> float:
 
 def _agreeing(claim: Claim, effects: pd.DataFrame, outcome: str) -> str:
     """How many of the settings that were pooled reach that verdict alone."""
-    keys = [name for name in SETTING if name in effects]
-    settings = [rows for _, rows in effects.groupby(keys, dropna=False)] if keys else [effects]
     alone = []
-    for rows in settings:
+    for _, rows in _settings(effects):
         _, low, high = interval(rows["effect"])
         alone.append(verdict(low, high, claim.margin, claim.below))
     return f"{alone.count(outcome)} of {len(alone)}"
@@ -254,54 +315,3 @@ def _effects(claim: Claim, table: pd.DataFrame | None) -> tuple[pd.DataFrame, An
         return claim.effect(table).dropna().rename("effect").reset_index(), None
     except KeyError as error:
         return nothing, error.args[0]
-
-
-def forest(rows: pd.DataFrame) -> Figure:
-    """Every effect with its interval, margin and published effect, in a panel for each unit."""
-    by_unit = [part for _, part in rows.groupby("unit", sort=False)] or [rows]
-    heights = [max(1, len(part)) for part in by_unit]
-    size = (10, 0.6 + 0.55 * len(by_unit) + 0.21 * len(rows))
-    fig, axes = panels(len(by_unit), columns=1, figsize=size, height_ratios=heights)
-    for ax, part in zip(axes, by_unit, strict=True):
-        _draw_claims(ax, part.reset_index(drop=True))
-
-    # The claims are aligned on their left, so they must start the widest one's width from the plot.
-    labels = [label for ax in axes for label in ax.get_yticklabels()]
-    pixels = max((label.get_window_extent().width for label in labels), default=0)
-    for ax in axes:
-        ax.tick_params(axis="y", length=0, pad=pixels * 72 / fig.dpi + 8)  # a pad is in 1/72 inch
-    fig.legend(*axes[0].get_legend_handles_labels(), loc="outside upper right", ncols=5)
-    return fig
-
-
-def _draw_claims(ax: Axes, rows: pd.DataFrame) -> None:
-    """A line for each of these claims, which share their unit."""
-    unit = next(iter(rows["unit"]), "points")
-    if unit == "points":  # most of these are near zero, and a few are huge
-        ax.set_xscale("symlog", linthresh=2, linscale=1.2)
-        ticks = [-100, -10, -2, -1, 0, 1, 2, 10, 100]
-        ax.xaxis.set_major_locator(FixedLocator(ticks))
-        ax.xaxis.set_major_formatter(ScalarFormatter())
-        ax.set_xlabel("Effect (percentage points; linear to ±2, then logarithmic)")
-    else:
-        ax.set_xlabel(plain(f"Effect ({unit})"))
-
-    ax.axvline(0, color="#ccc", linewidth=0.8)
-    for name, (color, marker) in _LOOKS.items():
-        part = rows[rows["verdict"] == name]
-        ax.hlines(part.index, part["low"], part["high"], color=color, linewidth=1.2)
-        ax.plot(part["effect"], part.index, marker, color=color, markersize=5, label=name)
-    ax.plot(rows["margin"], rows.index, "k|", markersize=9, label="margin")
-    ax.plot(rows["published"], rows.index, "kD", fillstyle="none", markersize=5, label="published")
-
-    labels = []
-    for row in rows.itertuples():
-        label = f"{row.id}  {textwrap.shorten(str(row.claim), 72)}"
-        if row.verdict == "not run":
-            label += " (not run)"
-        labels.append(plain(label))
-    ax.set_yticks(rows.index, labels, fontsize=8, ha="left")
-    for y in rows.index[::2]:
-        ax.axhspan(y - 0.5, y + 0.5, color="#f4f4f4", zorder=0, linewidth=0)
-    ax.set_ylim(max(1, len(rows)) - 0.5, -0.5)
-    ax.spines["left"].set_visible(False)

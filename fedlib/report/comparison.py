@@ -110,7 +110,13 @@ def _differences(path: str, before: Any, after: Any) -> Iterator[str]:
 
 
 def _judge_verdicts(found: Comparison, before: pd.DataFrame, after: pd.DataFrame) -> None:
-    both = before[before["seeds"] > 0].merge(after[after["seeds"] > 0], on="id")
+    def judged(ledger: pd.DataFrame) -> pd.DataFrame:
+        """The rows that were run. One that is about one of several datasets has it in its id."""
+        rows = ledger[ledger["seeds"] > 0]
+        dataset = rows.get("dataset", pd.Series("", rows.index)).fillna("").astype(str)
+        return rows.assign(id=rows["id"].where(dataset == "", rows["id"] + " on " + dataset))
+
+    both = judged(before).merge(judged(after), on="id")
     changed = both[both["verdict_x"] != both["verdict_y"]]
     found.identical += len(both) - len(changed)
     verdicts = [

@@ -86,7 +86,7 @@ class Table:
             body = [[_cell(value, digits) for value in row] for row in shown]
             return cls([str(name) for name in tidy], body, len(tidy.columns), caption, id, words)
 
-        theirs = _published_values(tidy, guide.published(id))
+        theirs = _published_values(tidy, guide, id)
         tidy = tidy.assign(seed=tidy.get("seed", 0), published=theirs)
         down = _with_varying_settings(tidy, list(rows), across)
         winners = _winners(tidy, down + across, guide)
@@ -238,10 +238,12 @@ def _with_varying_settings(tidy: pd.DataFrame, down: list[str], across: list[str
     return extra + down
 
 
-def _published_values(tidy: pd.DataFrame, theirs: pd.DataFrame | None) -> list[Any]:
+def _published_values(tidy: pd.DataFrame, guide: Guide, id: str) -> list[Any]:
     """For each row, the published value of exactly that setting, if there is one."""
+    theirs = guide.published(id)
     if theirs is None or "metric" not in theirs:
         return [math.nan] * len(tidy)
+    theirs = guide.as_in(tidy, theirs)
     keys = [name for name in theirs if name != "value" and theirs[name].notna().all()]
     if any(name not in tidy for name in keys):
         return [math.nan] * len(tidy)

@@ -24,8 +24,16 @@ def key(job: Job[Any], device: str | None = None) -> str:
     device = device or device_kind()
     needed = [key(other, device) for other in job.needs()]
     identity = [_plain(job, []), device, job_code(job), needed]
-    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
-    return f"{type(job).__name__}-{digest[:24]}"
+    return f"{type(job).__name__}-{_digest(identity)}"
+
+
+def spec(job: Job[Any]) -> str:
+    """A hash of the job's fields and data alone, which no edit to the training code changes."""
+    return _digest(_plain(job, []))
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
 
 
 def job_code(job: Job[Any]) -> str | None:

@@ -6,7 +6,9 @@ introduction: >-
   layer by layer.
 
 titles:
-  claims: Which of the papers' claims hold?
+  claims_counted: Which of the papers' claims hold?
+  claims: Every check of those claims
+  claims_by_setting: Every check, in each setting alone
   dedes_table6: "DeDES Table 6: the accuracy of each method's team"
   dedes_table1: "DeDES Table 1: who should represent a cluster"
   dedes_table2: "DeDES Table 2: the time to select a team"
@@ -39,12 +41,16 @@ titles:
   dense_images: "DENSE: what the generator draws"
   dedes_privacy: "Privacy: two attacks and four defences"
   dedes_watermark: "Privacy: does a watermark survive?"
+  pfedla_agreement: "pFedLA: how many of the published accuracies come out again?"
+  pfedla_cells: "pFedLA: our accuracies against the published ones"
   pfedla_main_table1: "pFedLA's main Table 1: accuracy under split 1"
   pfedla_main_table2: "pFedLA's main Table 2: accuracy under split 2"
   pfedla_main_gaps: "pFedLA: how far each cell is from the paper's"
   pfedla_main_order: "pFedLA: does the methods' order agree with the paper's?"
   pfedla_protocols_cells: "pFedLA: which protocol would give the published accuracies?"
   pfedla_protocols_distance: "pFedLA: each protocol's distance from the paper"
+  pfedla_protocols_leads: "pFedLA: can the protocols be told apart?"
+  pfedla_protocols_controls: "pFedLA: the protocols on the paper's other datasets"
   pfedla_protocols: "pFedLA: every cell under every protocol"
   pfedla_protocols_fit: "pFedLA: choosing the pool's and the clients' sizes"
   pfedla_protocols_schedule: "pFedLA: the short schedule beside the long one"
@@ -52,10 +58,14 @@ titles:
   pfedla_main_figure5: "pFedLA's main Figure 5: one client's weights on its peers"
   pfedla_main_figure7: "pFedLA's main Figure 7: its weight on itself, by layer"
   pfedla_client_size: "pFedLA: how much data did a client have?"
+  pfedla_client_size_fit: "pFedLA: choosing a client's size"
+  pfedla_dominance: "pFedLA: how uneven was split 2?"
+  pfedla_levelling: "pFedLA: had each curve levelled off?"
   pfedla_final: "pFedLA: every method at the last round"
   pfedla_comparison: "pFedLA: each method's accuracy in each setting"
   pfedla_gains: "pFedLA: paired gains over the other methods"
-  pfedla_runs: "pFedLA: where each run was trained"
+  pfedla_runs: "pFedLA: which runs have finished"
+  pfedla_protocols_runs: "pFedLA: which of the protocols' runs have finished"
   pfedla_table1: "pFedLA Table 1: mixing only the heaviest M clients"
   pfedla_table2: "pFedLA Table 2: operations in one pass"
   pfedla_figure1: "pFedLA Figure 1: the hypernetwork"
@@ -131,7 +141,9 @@ bounds: [Oracle, Best, Pooled]
 
 timings: [dedes_table2, dedes_table3, dedes_table4, dedes_break_even, dedes_timing]
 
-optional: [Kernel-PCA (rbf), Kernel-PCA (linear), layer_1, fs_layer1, fs_layer4]
+optional: [Kernel-PCA (rbf), Kernel-PCA (linear), layer_1, fs_layer1, fs_layer4, measured_saving_pct]
+
+samples: {EMNIST sample: EMNIST}
 
 colours:
   DeDES: "#D55E00"
@@ -176,6 +188,8 @@ glossary:
     ±: Half the 95% Student's t interval of the mean over seeds.
     seed: One repetition, with its own partition, initial models and batches.
     points: The difference between two percentages. In the CSV files a percentage's name ends in _pct.
+    check: One number that tests a claim, or a part of it. P1a and P1b are checks of the claim P1.
+    mixed, in part: A claim is mixed if some checks hold and some are contradicted. It holds in part, or is contradicted in part, if its other checks are undecided.
     effect, low, high: A claim's statistic and its 95% interval. It needs to be above or below a margin.
     holds: The whole interval is on the claim's side of the margin, and the adjusted p is under 0.05.
     contradicted: The same, on the other side.
@@ -193,7 +207,7 @@ glossary:
     noniid-lds: "Label skew: each class is cut at its own Dirichlet shares."
     noniid-l3: "Label skew: each client holds only three classes; likewise noniid-l8 and so on."
     split1: Each client holds a few classes in equal amounts.
-    split2: Each client holds every class, some of them four times as often.
+    split2: Each client holds every class, some of them more often than the rest.
     rotated, permuted: Four groups of clients, each with its own turn of the images, or its own shift of the labels.
     α: The Dirichlet concentration, 0.4 unless it is given. Lower means more skew.
     overlap: Client i holds classes i to i + 3.
@@ -230,6 +244,10 @@ glossary:
     M: The number of clients that top-M aggregation mixes.
     pFedLA-Auto: Our variant, with no rate to tune, and fine-tuned.
     pFedLA (top-M), (uploads): Two other readings of who is mixed, namely the M heaviest clients, or those of the last round.
+    cell: One accuracy in the paper's Tables 1 and 2, for one method, dataset, split and number of clients.
+    fitted: A cell of Local. We chose the clients' data to match these, so they are no evidence.
+    short: With fewer rounds than the paper's.
+    EMNIST sample: 28,000 of the 280,000 images of EMNIST Digits.
     Pooled: One model trained on the clients' data together, as a yardstick.
     Local: Each client trains alone.
     FedAvg-FT: The averaged model, after local fine-tuning.
