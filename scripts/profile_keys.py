@@ -117,7 +117,9 @@ def default_of(name: str, section: Schema) -> str:
     kind = class_of(field)
     if kind and isinstance(default, dict):
         own = CLASSES[kind]["properties"]
-        default = {key: value for key, value in default.items() if value != own[key]["default"]}
+        default = {
+            key: value for key, value in default.items() if value != own[key].get("default", {})
+        }
         if not default:
             return "its keys' defaults"
     return f"`{as_yaml(default)}`"

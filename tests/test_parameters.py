@@ -45,6 +45,7 @@ VALUES = {
     **{"boundary_weight": 2.0, "crop_pool": True, "passes": 1, "student_lr": 1.0, "l1": 1.0},
     **{"temperature": 2.0, "l2": 1.0, "weight_noise": 7.0, "output_noise": 7.0, "owners": 2},
     **{"triggers": 3, "rate": 1.0, "images": 30, "pools": 14, "sizes": 12, "swapped": "mnist"},
+    **{"dominance": 9, "dominances": 9, "one_seed": "local"},
 }
 # Values for one notebook, and the other parameters without which a name has no meaning.
 OWN = {
@@ -55,6 +56,7 @@ OWN = {
     ("09", "parts"): ("few", {}),
     ("09", "alpha"): (5.0, {"partitions": "noniid-lds"}),
     ("09", "resume"): ("nowhere", {}),
+    ("17", "resume"): ("nowhere", {}),
     ("13", "layer"): ("1", {}),
     ("14", "method"): ("fedavg", {}),
     ("14", "rounds"): (2, {}),
@@ -137,6 +139,8 @@ def test_every_parameter_gives_another_job_or_table(notebook, files, tmp_path, m
     for name in notebook.parameters:
         if name == "out":
             assert Session(notebook, out="here").run_to("= start(").out == files / "here"
+            continue
+        if name == "to_train":  # it needs saved runs, as in test_resume.py
             continue
         value, others = OWN.get((number, name)) or (values[name], {})
         before, after = (notebook.listing(given) for given in (others, others | {name: value}))
@@ -408,3 +412,73 @@ def test_without_the_oracle_table_6_trains_and_shows_none(tmp_path):
 def test_a_selector_is_drawn_as_often_as_the_caption_says_whatever_it_draws_from(draw):
     case = MarketCase("digits", ("lenet",), "homo", 10, 5, seed=0, draws=20)
     assert len(case.teams(lambda rng: draw(rng).permutation(10)[:5])) == 20
+
+
+BY_DATASET = """
+extends: smoke
+personal:
+  dataset: [digits, cifar10]
+  methods: [local, fedavg]
+  few: {rounds: 7, tuned: {local: {lr: 0.2}}}
+  by_dataset:
+    cifar10:
+      methods: [local, fedbn]
+      few: {rounds: 9, one_seed: [fedbn], tuned: {fedbn: {lr: 0.3}}}
+      many: {rounds: 5}
+"""
+
+
+def compared_on_cifar(tmp_path, extension="{}", **given):
+    """The method, rate, rounds and seed of each job on CIFAR-10, with few clients and with many."""
+    (tmp_path / "base.yaml").write_text(BY_DATASET + "seeds: 2")
+    profile = profile_file(tmp_path, f"extends: base.yaml\npersonal: {extension}")
+    listing = find("09").listing({"profile": profile, "partitions": "split1"} | given)
+    return [
+        {
+            (job.method.label, job.method.lr, job.case.rounds, job.case.seed)
+            for job in listing.parts.get(part, ())
+            if job.case.dataset == "cifar10"
+        }
+        for part in ("few", "many")
+    ]
+
+
+def test_a_datasets_own_settings_reach_that_dataset_alone(tmp_path):
+    few, _ = compared_on_cifar(tmp_path)
+    assert few == {("Local", 0.2, 9, 0), ("Local", 0.2, 9, 1), ("FedBN", 0.3, 9, 0)}
+    on_digits = load_profile(tmp_path / "base.yaml").on("digits").personal
+    assert (on_digits.methods, on_digits.few.rounds) == (("local", "fedavg"), 7)
+
+
+@pytest.mark.parametrize(
+    ("extension", "given", "expected"),
+    [
+        ("{}", {"rounds": 3}, {("Local", 0.2, 3), ("FedBN", 0.3, 3)}),
+        ("{few: {rounds: 3}}", {}, {("Local", 0.2, 3), ("FedBN", 0.3, 3)}),
+        ("{}", {"lr": 0.5}, {("Local", 0.5, 9), ("FedBN", 0.5, 9)}),
+        ("{}", {"fedbn.lr": 0.5}, {("Local", 0.2, 9), ("FedBN", 0.5, 9)}),
+        ("{}", {"methods": "local"}, {("Local", 0.2, 9)}),
+        ("{by_dataset: {cifar10: {lr: 0.5}}}", {}, {("Local", 0.5, 9), ("FedBN", 0.5, 9)}),
+    ],
+)
+def test_a_later_value_wins_over_a_datasets_own(tmp_path, extension, given, expected):
+    few, _ = compared_on_cifar(tmp_path, extension, **given)
+    assert {job[:3] for job in few} == expected
+
+
+def test_given_seeds_reach_every_method_and_a_scale_that_is_left_out_stays_out(tmp_path):
+    few, many = compared_on_cifar(tmp_path, seeds=[4, 5], clients=3)
+    assert {(job[0], job[3]) for job in few} == {(m, s) for m in ("Local", "FedBN") for s in (4, 5)}
+    assert not many and not compared_on_cifar(tmp_path, "{many: null}")[1]
+
+
+@pytest.mark.parametrize(
+    ("own", "message"),
+    [
+        ("{cifar10: {few: {round: 3}}}", r"by_dataset\.cifar10.*Did you mean 'rounds'"),
+        ("{cifar-10: {few: {rounds: 3}}}", "Did you mean 'cifar10'"),
+    ],
+)
+def test_a_mistake_among_a_datasets_own_settings_is_refused(tmp_path, own, message):
+    with pytest.raises(InputError, match=message):
+        load_profile(profile_file(tmp_path, f"extends: smoke\npersonal: {{by_dataset: {own}}}"))

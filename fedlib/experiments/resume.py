@@ -5,7 +5,7 @@ A notebook's finished runs are kept in `runs/<notebook>.jsonl`, one on each line
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from fedlib.runs.compute import cache_entries
 from fedlib.runs.job import Job
 
 FORMAT = 1
-# For each value of the parameter `to_train`: whether a saved run that other code trained may be
+# For each value of `to_train`: whether a saved run that other code trained may be
 # read, and whether the runs that remain are trained.
 _CHOICES = {"changed": (False, True), "missing": (True, True), "nothing": (True, False)}
 
@@ -57,24 +57,20 @@ class _SavedRun:
     def result_of(self, job: Job[Any]) -> Any:
         if not isinstance(job, PersonalJob):
             return self.result
-        curve = {int(number): value for number, value in self.result["curve"].items()}
-        return Summary(**self.result | {"curve": curve})  # JSON had made text of the rounds
+        summary = Summary(**self.result)
+        # JSON has made text of the rounds' numbers.
+        return replace(summary, curve={int(at): value for at, value in summary.curve.items()})
 
 
-def resumed(run: Run, jobs: Parts, id: str = "pfedla_runs") -> Parts:
+def resumed(run: Run, jobs: Parts, to_train: str | None = None, id: str = "pfedla_runs") -> Parts:
     """Like `run.compute(jobs)`, but reads the runs that the folder in `resume` has saved.
 
-    By default a saved run is read only if the code that trained it has not changed. The parameter
-    `to_train` can instead train only the "missing" runs, or "nothing". The table `id` counts them.
+    By default a saved run is read only if the code that trained it has not changed. `to_train` can
+    instead train only the "missing" runs, or "nothing". The table `id` counts the runs.
     """
-    choice = run.parameters.get("to_train")
-    takes_other_code, trains = choose("to_train", choice or "changed", _CHOICES)
+    takes_other_code, trains = choose("to_train", to_train or "changed", _CHOICES)
     if not run.parameters["resume"]:
-        if choice:
-            raise InputError(
-                "to_train needs resume. Give it the results folder with the saved runs."
-            )
-        return run.compute(jobs)
+        raise InputError("to_train needs resume. Give it the results folder with the saved runs.")
     file = f"runs/{run.notebook}.jsonl"
     saved = _read(run.out / file) | _read(Path(run.parameters["resume"]).expanduser() / file)
 
@@ -92,7 +88,8 @@ def resumed(run: Run, jobs: Parts, id: str = "pfedla_runs") -> Parts:
             found[job] = earlier
         elif trains:
             left.append(job)
-    read = len(found)
+    if listed and not (found or left):
+        raise InputError("No run has finished, so there is nothing to report. Leave to_train out.")
     run.note_training(found, [each.versions for each in found.values()])
     results = {job: each.result_of(job) for job, each in found.items()}
     results |= run.compute({job: job for job in left})
@@ -104,7 +101,7 @@ def resumed(run: Run, jobs: Parts, id: str = "pfedla_runs") -> Parts:
     run.attach(file, "".join(json.dumps(asdict(saved[spec])) + "\n" for spec in sorted(saved)))
     by_other_code = {job for job, each in found.items() if not each.is_current(job)}
     print(
-        f"Of {len(listed)} runs, {read} were saved ({len(by_other_code)} by other code), "
+        f"Of {len(listed)} runs, {len(found)} were saved ({len(by_other_code)} by other code), "
         f"{len(left)} are new, and {len(listed) - len(results)} have not been run."
     )
     _report(run, id, jobs, set(results), by_other_code)
@@ -119,6 +116,8 @@ def _read(path: Path) -> dict[str, _SavedRun]:
         return {}
     runs = {}
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        if not line.strip():
+            continue
         try:
             fields = json.loads(line)
             if fields["format"] > FORMAT:

@@ -118,6 +118,7 @@ personal:
 # - Per-FedAvg gets twice FedAvg's rounds, since each of its updates takes two batches.
 protocols:
   swapped: mnist
+  swapped_images: 50
   swapped_sizes: [30, 40, 50, 70]
   pool: 70
   pools: [40, 50, 70, 100, 150]

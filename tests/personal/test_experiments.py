@@ -99,10 +99,13 @@ def test_paper_holds_the_published_settings():
     jobs, rates = listed("paper", "few", "many"), {"emnist-digits": 0.005, "fashion-mnist": 0.005}
     rates |= {"cifar10": 0.01, "cifar100": 0.01}
     schedules = {(10, 1.0, 600, 10), (100, 0.1, 2500, 20)}
-    sizes = {d: (600, 210, 0.4, 90) if "cifar" in d else (200, 70, 0.4, 30) for d in rates}
+    sizes = dict.fromkeys(rates, (200, 70, 0.4, 30))  # these are ours, as is the dominance
+    sizes |= {"cifar10": (400, 140, 0.4, 60), "cifar100": (800, 280, 0.4, 120)}
+    dominance = {("cifar100", "split2"): 24}
     assert {job.case for job in jobs} == {
         FederationCase(
-            dataset, split, clients, share, "cnn", rounds, epochs, 32, seed, *sizes[dataset]
+            *(dataset, split, clients, share, "cnn", rounds, epochs, 32, seed, *sizes[dataset]),
+            dominance=dominance.get((dataset, split), 4),
         )
         for dataset in rates
         for split in ("split1", "split2")
@@ -141,6 +144,39 @@ def test_paper_cpu_is_a_part_of_paper_with_the_same_client_at_both_scales(tmp_pa
         assert {(len(s.train), len(s.test)) for s in case.splits()} == {(70, 30)}
 
 
+def test_paper_cpu_differs_from_paper_only_in_its_rounds_and_keeps_them_on_three_datasets():
+    whole = set(listed("paper", "few", "many", "top_m"))
+    short = set()
+    for job in listed("paper-cpu", "few", "many", "top_m"):
+        rounds, evaluations = (600, 60) if job.case.clients == 10 else (2500, 50)
+        in_full = replace(job, case=replace(job.case, rounds=rounds), evaluations=evaluations)
+        assert in_full in whole or job.method.label == "Pooled"
+        if job.case.rounds < rounds:
+            short.add((job.case.dataset, job.case.clients))
+    assert short == {("cifar100", 10), ("cifar10", 100), ("emnist-digits", 100)}
+
+
+def test_the_committed_results_profile_only_swaps_emnist_for_its_sample():
+    for number in ("09", "10", "17"):
+        on_sample, official = (
+            find(number).listing({"profile": profile}).jobs
+            for profile in (str(ROOT / "results/studies/paper-cpu-sample.yaml"), "paper-cpu")
+        )
+        assert {repr(job).replace("-sample", "") for job in on_sample} == set(map(repr, official))
+
+
+def test_the_unknowns_are_the_candidates_that_came_nearest_to_locals_published_accuracy():
+    tables = ROOT / "results/paper-cpu/tables"
+    sizes = pd.read_csv(tables / "pfedla_client_size_fit.csv").query("nearest")
+    (dominance,) = pd.read_csv(tables / "pfedla_dominance.csv").query("nearest").dominance
+    names = {"EMNIST sample": "emnist-digits", "FashionMNIST": "fashion-mnist"}
+    cases = {job.case for job in listed("paper", "few") if job.case.partition == "split2"}
+    assert {(case.dataset, case.train) for case in cases} == {
+        (names.get(row.dataset, row.dataset.lower()), row.train) for row in sizes.itertuples()
+    }
+    assert {case.dominance for case in cases if case.dataset == "cifar100"} == {dominance}
+
+
 def test_the_recorded_validation_accuracy_is_that_of_a_run_scored_on_validation_data():
     job = PersonalJob(CASE, make_method("pfedla", lr=0.1))
     tested, validated = compute([job, replace(job, part="val")])[0]
@@ -153,14 +189,19 @@ def test_the_reported_seeds_never_become_the_tuning_seeds():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_method_meets_the_same_federations(name):
-    profile = load_profile(name)
-    for setup in (profile.personal.few, profile.personal.many):
-        cases = {}
-        for job in listed(name, "few", "many"):
-            if job.case.clients == setup.clients:
-                cases.setdefault(type(job.method), set()).add(job.case)
-        assert set(cases) == {METHODS[name] for name in profile.personal.methods_at(setup)}
-        assert len({frozenset(each) for each in cases.values()}) == 1
+    profile, jobs = load_profile(name), listed(name, "few", "many")
+    for dataset, own in profile.on_each_dataset().items():
+        for setup in filter(None, (own.personal.few, own.personal.many)):
+            cases = {}
+            for job in jobs:
+                if (job.case.dataset, job.case.clients) == (dataset, setup.clients):
+                    cases.setdefault(type(job.method), set()).add(job.case)
+            assert set(cases) == {METHODS[name] for name in own.personal.methods_at(setup)}
+            everyone = set.union(*cases.values())
+            first_seed = {case for case in everyone if case.seed == 0}
+            for method, met in cases.items():
+                only_one = method in [METHODS[name] for name in setup.one_seed]
+                assert met == (first_seed if only_one else everyone)
     assert not set(profile.seeds) & set(profile.personal.tuning.seeds)
 
 

@@ -1,12 +1,13 @@
 """Verdicts on made-up results whose answers are known."""
 
 import math
+from dataclasses import replace
 
 import pandas as pd
 import pytest
 
 from fedlib.experiments.papers import GUIDE
-from fedlib.report import Claim, forest, gap, make_ledger
+from fedlib.report import Claim, by_setting, count_claims, forest, gap, make_ledger
 
 
 def judged(claims, tables):
@@ -102,9 +103,72 @@ def test_a_claim_without_its_table_says_so():
     assert (row.verdict, row.setting, math.isnan(row.effect)) == ("not run", "not run", True)
 
 
-def test_the_published_effect_is_the_same_statistic_on_the_papers_table():
-    claim = Claim("X", "", "", "dedes_table8", gap("Model Ensemble", "DENSE", partition="homo"))
-    assert judged([claim], {}).published[0] == pytest.approx(62.15 - 58.84)
+def made_up(leads, first="pFedLA", second="pFedHN"):
+    """A table in which `first` leads by so much, in each (dataset, partition, seed)."""
+    rows = [
+        {"dataset": data, "partition": split, "seed": seed, "method": method, "value": value}
+        for (data, split, seed), lead in leads.items()
+        for method, value in ((first, 50.0 + lead), (second, 50.0))
+    ]
+    return pd.DataFrame(rows).assign(clients=10, metric="accuracy_pct")
+
+
+OVER_PFEDHN = Claim("P1e", "", "", "pfedla_main_table1", gap("pFedLA", "pFedHN"))
+
+
+@pytest.mark.parametrize(
+    ("datasets", "expected"),
+    [
+        (["FashionMNIST"], 94.34 - 94.83),
+        (["EMNIST sample"], 90.65 - 93.94),
+        (["FashionMNIST", "CIFAR10"], (94.34 - 94.83 + 61.43 - 46.98) / 2),
+        (["Digits"], math.nan),
+        (["FashionMNIST", "Digits"], math.nan),
+    ],
+)
+def test_the_published_effect_is_that_of_our_own_settings_or_is_blank(datasets, expected):
+    table = made_up({(data, "split1", 0): 1 for data in datasets})
+    (row,) = judged([OVER_PFEDHN], {OVER_PFEDHN.table: table}).itertuples()
+    assert row.published == pytest.approx(expected, nan_ok=True)
+
+
+def test_each_dataset_gets_its_own_verdict_and_each_setting_its_own_row():
+    leads = {("FashionMNIST", "split1", seed): 1 + seed / 10 for seed in range(3)}
+    leads |= {("FashionMNIST", "split2", seed): 13 + seed / 10 for seed in range(3)}
+    leads |= {("CIFAR10", "split1", 0): -4}
+    claim = replace(OVER_PFEDHN, by_dataset=True)
+    tables = {claim.table: made_up(leads)}
+    rows = judged([claim], tables)
+    assert rows[["dataset", "verdict", "seeds"]].values.tolist() == [
+        ["CIFAR10", "undecided", 1],
+        ["FashionMNIST", "holds", 3],
+    ]
+    assert rows.effect.tolist() == pytest.approx([-4, 7.1])
+    apart = by_setting([claim], tables, GUIDE)
+    assert apart.effect.tolist() == pytest.approx([-4, 1.1, 13.1])
+    assert apart.published.tolist() == pytest.approx([14.45, -0.49, math.nan], nan_ok=True)
+
+
+def test_a_seed_that_lacks_a_setting_is_not_averaged_with_those_that_have_it():
+    leads = {("Digits", "split1", seed): 1 for seed in range(3)} | {("Digits", "split2", 0): 13}
+    (row,) = judged([OVER_PFEDHN], {OVER_PFEDHN.table: made_up(leads)}).itertuples()
+    assert (row.effect, row.seeds) == (7, 1)
+
+
+def test_claims_are_counted_once_however_many_checks_they_have():
+    checks = {
+        **{"P1a-few": "holds", "P1b-few": "holds", "P1a-many": "contradicted"},
+        **{"P2a": "holds", "P2b": "undecided", "P3": "not run", "P4": "undecided"},
+        **{"D1a": "contradicted", "D1b": "not run", "D10": "holds"},
+    }
+    counted = count_claims(pd.DataFrame(checks.items(), columns=["id", "verdict"]))
+    assert counted[["id", "verdict", "checks"]].values.tolist() == [
+        ["P1", "mixed", 3],
+        ["P2", "holds in part", 2],
+        ["P4", "undecided", 1],
+        ["D1", "contradicted", 1],
+        ["D10", "holds", 1],
+    ]
 
 
 @pytest.mark.parametrize("text", ["Short", "MANY WIDE WORDS " * 4])

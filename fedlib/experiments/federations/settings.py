@@ -11,7 +11,9 @@ from pydantic import (
     PositiveInt,
 )
 
+from fedlib.data import DATASETS
 from fedlib.data.partitions import ALPHA, DOMINANCE
+from fedlib.errors import unknown
 from fedlib.experiments.markets.settings import Partition, Partitions
 from fedlib.models import label
 from fedlib.personal import make_method
@@ -25,6 +27,12 @@ def _known_method(name: Any) -> Any:
 
 def _known_model(name: str) -> str:
     label(name)
+    return name
+
+
+def _known_dataset(name: str) -> str:
+    if name not in DATASETS and not name.lower().endswith(".npz"):
+        raise unknown("dataset", name, [*DATASETS, "FILE.npz"])
     return name
 
 
@@ -166,7 +174,9 @@ class PersonalSection(Section):
     scale `few` under `split1`. An empty list leaves that out."""
     tuning: Tuning = Tuning()
     """The data that `fedlib tune` uses."""
-    by_dataset: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    by_dataset: dict[Annotated[str, AfterValidator(_known_dataset)], dict[str, Any]] = Field(
+        default_factory=dict
+    )
     """For one dataset, other values of any of the keys above, such as
     `{cifar100: {few: {rounds: 60}, many: null}}`. They win over this file's. A file that extends
     it, or a parameter, wins over them."""

@@ -127,11 +127,12 @@ def _differing_settings(jobs: Iterable[PersonalJob], *settings: str) -> dict[str
 
 def curves(results: Summaries, *settings: str) -> pd.DataFrame:
     """The clients' mean accuracy at each evaluated round, with a column for each of `settings`."""
-    return pd.DataFrame(
+    rows = [
         run | {"round": number, "metric": "accuracy_pct", "value": value}
         for run, _, history in named_runs(results, *settings)
         for number, value in Summary.of(history).curve.items()
-    )
+    ]
+    return _by_round(rows, settings)
 
 
 def final(results: Summaries, *settings: str) -> pd.DataFrame:
@@ -141,6 +142,11 @@ def final(results: Summaries, *settings: str) -> pd.DataFrame:
         for run, job, history in named_runs(results, *settings)
         for name, value in Summary.of(history).metrics.items()
     ]
+    return _by_round(rows, settings)
+
+
+def _by_round(rows: list[dict[str, Any]], settings: Iterable[str]) -> pd.DataFrame:
+    """The rows as a table, which has its columns even if there are no rows."""
     where = ["dataset", "model", "partition", "clients", "participation", *settings]
     return pd.DataFrame(rows, columns=[*where, "method", "seed", "round", "metric", "value"])
 
