@@ -206,7 +206,9 @@ def _compared(profile: Profile, scale: str) -> list[Part]:
     if not setup:
         return []
     reads = _federation(profile, scale, section.methods_at(setup)).reads
-    reads += _keys(("personal", scale), "evaluations alpha methods partitions one_seed")
+    reads += _keys(("personal", scale), "evaluations alpha methods partitions")
+    if len(profile.seeds_of(setup)) > 1:
+        reads += _keys(("personal", scale), "one_seed")
     if "split2" in section.partitions_at(setup):
         reads += _keys(("personal", scale), "dominance")
     for name in ("methods", "partitions"):

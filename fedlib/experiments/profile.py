@@ -237,7 +237,8 @@ def _is_method_setting(key: Key) -> bool:
 
 def _replace(settings: dict[str, Any], changes: Mapping[Key, Any], dataset: str | None) -> None:
     """Remove what would hide the new values, and then put them in."""
-    in_the_way = {old for key in changes for old in hidden_by(key, settings, dataset)}
+    stated = [key for key, value in changes.items() if value != {}]  # an empty section hides none
+    in_the_way = {old for key in stated for old in hidden_by(key, settings, dataset)}
     for *holder, name in in_the_way:
         del value_at(settings, tuple(holder))[name]
     for key, value in changes.items():

@@ -100,6 +100,7 @@ personal:
   by_dataset:
     emnist-digits: &emnist
       calibration: [35, 49, 70, 98, 140]
+      few: {tuned: {pfedla: {hyper_lr: 7.5}}}
     emnist-digits-sample: *emnist
     # No size here leaves fewer than 12 images for an epoch's last batch. BatchNorm does badly on so
     # few, which would pass for an effect of the size.
