@@ -55,8 +55,8 @@ personal:
   calibration: [35, 70, 140, 280]
   origin: >-
     Settings are the published ones, else the baselines' own defaults. Unpublished rates and FedRep's
-    body epochs had four trials each, on validation data of FashionMNIST with 10 clients. We inferred
-    a client's size.
+    body epochs had four trials each, on validation data with 10 clients (see docs/tuning.md). We
+    inferred a client's size.
   fixed:
     per-fedavg-hf: {meta_lr: 0.001}
     pfedhn: {lr: 0.005}
@@ -97,6 +97,7 @@ personal:
     evaluations: 60
     tuned:
       pfedla: {hyper_lr: 1.5}
+  # The `tuned` values above are Fashion-MNIST's. Another dataset takes them until it has its own.
   by_dataset:
     emnist-digits: &emnist
       calibration: [35, 49, 70, 98, 140]
@@ -106,6 +107,7 @@ personal:
     # few, which would pass for an effect of the size.
     cifar10:
       calibration: [112, 140, 210, 280]
+      few: {tuned: {pfedla: {hyper_lr: 1.5}}}
     cifar100:
       calibration: [210, 280, 350]
       dominances: [16, 24, 32, 64]

@@ -217,13 +217,22 @@ def test_the_settings_are_the_winners_of_the_recorded_trials(name):
 
 def test_unpublished_settings_are_those_that_four_trials_at_the_published_rate_chose():
     trials = pd.read_csv(ROOT / "results" / "studies" / "pfedla-tuning-paper-cpu.csv")
-    profile = load_profile("paper-cpu")
-    assert {*trials.method, "heurpfedla"} == {*profile.personal.few.tuned}
-    for name, own in trials.groupby("method"):
-        method = tuned_method(profile, profile.personal.few, "fashion-mnist", name)
+    names = {"FashionMNIST": "fashion-mnist", "EMNIST Digits sample": "emnist-digits-sample"}
+    for (label, name), own in trials.groupby(["dataset", "method"]):
+        dataset = names.get(label, label.lower())
+        profile = load_profile("paper-cpu").on(dataset)
+        method = tuned_method(profile, profile.personal.few, dataset, name)
         ((key, value),) = profile.personal.few.tuned[name].items()
         assert own.settings[own.validation_pct.idxmax()] == f"{key}={value:g} lr={method.lr}"
-        assert len(own) == 4 and own.settings.str.endswith(" lr=0.005").all()
+        assert len(own) == 4 and own.settings.str.endswith(f" lr={method.lr}").all()
+
+    # No result is reported on a dataset under a setting that was tuned on another.
+    final = pd.read_csv(ROOT / "results/paper-cpu/tables/pfedla_final.csv").query("clients == 10")
+    tuned = {METHODS[name].label: name for name in load_profile("paper").personal.few.tuned}
+    reported = final[final.method.isin(tuned)].replace("EMNIST sample", "EMNIST Digits sample")
+    untuned = {*zip(reported.dataset, reported.method.map(tuned), strict=True)}
+    untuned -= {*zip(trials.dataset, trials.method, strict=True)}
+    assert untuned == {("FashionMNIST", "heurpfedla")}  # which takes pFedLA's rate
 
 
 @pytest.mark.parametrize(
