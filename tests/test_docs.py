@@ -48,7 +48,7 @@ def test_the_default_teams_table():
 
 @pytest.mark.parametrize("picture", sorted(path.name for path in ROOT.glob("figures/*")))
 def test_the_pictures_are_those_of_the_results(picture):
-    theirs = ROOT / "results" / "report-figures" / picture
+    theirs = ROOT / "results" / "paper-cpu" / "figures" / picture
     assert (ROOT / "figures" / picture).read_bytes() == theirs.read_bytes(), "Run make figures."
 
 

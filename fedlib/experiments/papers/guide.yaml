@@ -139,7 +139,8 @@ best:
 
 bounds: [Oracle, Best, Pooled]
 
-timings: [dedes_table2, dedes_table3, dedes_table4, dedes_break_even, dedes_timing]
+timings: [dedes_table2, dedes_table3, dedes_table4, dedes_break_even, dedes_timing,
+          claims_by_setting]  # which has the measured times of D14
 
 optional: [Kernel-PCA (rbf), Kernel-PCA (linear), layer_1, fs_layer1, fs_layer4, measured_saving_pct]
 
