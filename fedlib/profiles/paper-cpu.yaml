@@ -21,9 +21,9 @@ personal:
       k: []
       few:
         one_seed: &baselines [per-fedavg, pfedme, pfedhn, fedbn, fedrep, fedfomo]
-      many: &short_with_many
-        rounds: 500   # short
-        methods: [pfedla-topm, local, fedavg, fedavg-ft]
+      many:
+        rounds: 1000   # short
+        methods: &with_many [pfedla-topm, local, fedavg, fedavg-ft]
         partitions: [split1, split2]
       heatmap: &short_heatmap {rounds: 100, evaluations: 20}   # short
     emnist-digits-sample: *emnist
@@ -33,7 +33,7 @@ personal:
       M: [4, 5, 7, 9]
       k: []
       few: {one_seed: *baselines}
-      many: *short_with_many
+      many: {rounds: 500, methods: *with_many, partitions: [split1, split2]}   # short
       heatmap: *short_heatmap
     cifar100:
       methods: *all_ten

@@ -201,7 +201,7 @@ glossary:
     seeds needed: How many would decide the claim or show it negligible, if the mean and spread stayed as they are.
     not run: This folder has no data for the claim.
     †: A statement that the paper does not make.
-    n/a: Does not apply, such as averaging the weights of different architectures.
+    n/a: Was not run, or does not apply, such as averaging the weights of different architectures.
   Partitions:
     homo: The data is shuffled and cut into equal parts.
     iid-dq: "Quantity skew: shuffled, and cut into parts of very different sizes."
