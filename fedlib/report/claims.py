@@ -31,7 +31,7 @@ class Claim:
         exact: The effect is a count, on which seeds have no bearing.
         published: The paper's table, if its id is not `table`; or the paper's effect itself.
         family: Claims of one family, such as a paper's, are corrected for each other.
-        by_dataset: Judge it apart on each dataset, if the table has several.
+        by_dataset: Judge it apart on each dataset, if such claims have results on several.
     """
 
     id: str
@@ -137,10 +137,16 @@ def make_ledger(
 
     A verdict stands only if it survives Benjamini and Hochberg's rule at 5% within its family.
     """
+    compared = [
+        (claim, _compared_effects(claim, tables.get(claim.table), guide)) for claim in claims
+    ]
+    datasets = set()
+    for claim, effects in compared:
+        if claim.by_dataset:
+            datasets.update(effects.get("dataset", ()))
     checks = []
-    for claim in claims:
-        effects = _compared_effects(claim, tables.get(claim.table), guide)
-        if claim.by_dataset and "dataset" in effects and effects["dataset"].nunique() > 1:
+    for claim, effects in compared:
+        if claim.by_dataset and len(datasets) > 1 and len(effects.get("dataset", ())):
             for dataset, own in effects.groupby("dataset"):
                 checks.append(_judge(claim, own) | {"dataset": dataset})
         else:
