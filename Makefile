@@ -43,7 +43,7 @@ report: setup
 	"$(BIN)/python" notebooks/report/build.py "$(REPORT_DIR)"
 
 figures:
-	cp results/paper-cpu/figures/pfedla_cells.png figures
+	cp results/paper-cpu/figures/pfedla_cells.png figures/
 
 bench: setup
 	$(RUN) benchmarks $(ARGS)

@@ -99,3 +99,4 @@ protocols:
   schedules:
     - {clients: 10, method: fedavg, rounds: 16, rounds_if_larger: 5, settings: {lr: 0.2}}
     - {clients: 10, method: local, rounds: 8, rounds_if_larger: 3, settings: {lr: 0.1}}
+    - {clients: 10, method: pfedla, rounds: 8, rounds_if_larger: 3, settings: {lr: 0.1, hyper_lr: 10}}

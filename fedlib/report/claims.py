@@ -154,7 +154,9 @@ def make_ledger(
     rows = pd.DataFrame(checks)
     if rows.empty:
         return rows
-    tested = rows.dropna(subset="p").groupby("family")["p"]
+    # Timings differ from run to run, and must not move the other claims' verdicts with them.
+    is_timed = rows["table"].isin(guide.timings)
+    tested = rows.dropna(subset="p").groupby(["family", is_timed])["p"]
     rows["p_adjusted"] = tested.transform(stats.false_discovery_control)
     fallen = (rows["p_adjusted"] >= 0.05) & (rows["verdict"] != "undecided")
     rows.loc[fallen, ["verdict", "settings_agreeing"]] = "undecided", ""

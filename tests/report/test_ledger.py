@@ -155,6 +155,13 @@ def test_a_seed_that_lacks_a_setting_is_not_averaged_with_those_that_have_it():
     assert (row.effect, row.seeds) == (7, 1)
 
 
+def test_a_timed_claim_changes_no_other_claims_adjusted_p():
+    table = made_up({("Digits", "split1", seed): 1 + seed for seed in range(4)})
+    timed = replace(OVER_PFEDHN, id="T", table="dedes_timing", margin=2.5)
+    rows = judged([OVER_PFEDHN, timed], {OVER_PFEDHN.table: table, timed.table: table})
+    assert rows.p_adjusted.tolist() == rows.p.tolist()
+
+
 def test_claims_are_counted_once_however_many_checks_they_have():
     checks = {
         **{"P1a-few": "holds", "P1b-few": "holds", "P1a-many": "contradicted"},
