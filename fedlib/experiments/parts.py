@@ -67,15 +67,16 @@ def parts_of(profile: Profile, sections: Mapping[str, str]) -> list[Part]:
 
 def _over_datasets(profile: Profile, parts_under: Callable[[Profile], list[Part]]) -> list[Part]:
     """One part that reads whatever it does on any dataset, or none if it runs on no dataset."""
-    found = []
+    reads: list[Key] = []
+    ignores: dict[str, str] = {}
     for dataset, on_it in profile.on_each_dataset().items():
         for part in parts_under(on_it):
-            own = [key[1:] for key in part.reads if key[0] == "personal"]
-            found.append(part.also(("personal", "by_dataset", dataset, *key) for key in own))
-    joined = Part([])
-    for part in found:
-        joined = joined.also(part.reads, **part.ignores)
-    return [joined] if found else []
+            reads += part.reads
+            for section, *key in part.reads:
+                if section == "personal":  # the dataset may have its own value of that key
+                    reads.append(("personal", "by_dataset", dataset, *key))
+            ignores.update(part.ignores)
+    return [Part(reads, ignores)] if reads else []
 
 
 def _keys(place: str | Key, names: str) -> list[Key]:

@@ -191,11 +191,13 @@ def hidden_by(key: Key, settings: Mapping[str, Any], dataset: str | None = None)
 def _hidden_in(
     by_dataset: Mapping[str, Any], dataset: str, key: Key, same_too: bool = False
 ) -> list[Key]:
-    """The same among one dataset's own values, for a key within `personal`.
+    """Those of one dataset's own values that would hide a new value of `personal.<key>`.
 
     With `same_too`, the dataset's value of that very key is among them.
     """
-    alone, key = {"personal": by_dataset.get(dataset, {})}, ("personal", *key)
+    # The dataset's values are laid out as a profile of their own, so that the usual rules apply.
+    alone = {"personal": by_dataset.get(dataset, {})}
+    key = ("personal", *key)
     hidden = _hidden_in_general(key, alone, dataset)
     if same_too:
         hidden += [other for other in leaves(alone) if other[: len(key)] == key]
@@ -203,6 +205,7 @@ def _hidden_in(
 
 
 def _hidden_in_general(key: Key, settings: Mapping[str, Any], dataset: str | None) -> list[Key]:
+    """The rules for which key hides which, as if there were no `by_dataset`."""
     present = [other for other, value in leaves(settings, rows=True).items() if value is not None]
     of_methods = [other for other in present if _is_method_setting(other)]
     own_rates = [other for other in of_methods if other[-1] == "lr"]
@@ -266,7 +269,7 @@ def _in_words(key: Key, value: Any) -> str | None:
             return f"lr = {value} on {dataset}"
         case ("personal", "by_dataset", dataset, *rest):
             words = _in_words(("personal", *rest), value)
-            return words and f"{words} on {dataset}"
+            return f"{words} on {dataset}" if words else None
     if not _is_method_setting(key):
         return None
     method, setting = key[-2:]

@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 from fedlib.data import outline
-from fedlib.errors import InputError, choose
+from fedlib.errors import InputError, unknown
 from fedlib.experiments.federations import History, PersonalJob
 from fedlib.experiments.federations.tidy import Summary, dataset_label
 from fedlib.experiments.run import Run
@@ -22,9 +22,7 @@ from fedlib.runs.compute import cache_entries
 from fedlib.runs.job import Job
 
 FORMAT = 1
-# For each value of `to_train`: whether a saved run that other code trained may be
-# read, and whether the runs that remain are trained.
-_CHOICES = {"changed": (False, True), "missing": (True, True), "nothing": (True, False)}
+_TO_TRAIN = ("changed", "missing", "nothing")
 
 Parts = Mapping[str, Mapping[Job[Any], Any]]
 
@@ -46,9 +44,15 @@ class _SavedRun:
         job, result = entry.job, entry.load()
         if isinstance(result, History):  # which has every client's scores, and is too large
             result = asdict(Summary.of(result))
-        described = {"dataset": outline(job.cost().dataset).name, **job.describe()}
-        made_by = entry.folder.name, entry.trained_on(), entry.trained_with()
-        return cls(FORMAT, described, keys.spec(job), *made_by, result)
+        return cls(
+            format=FORMAT,
+            job={"dataset": outline(job.cost().dataset).name, **job.describe()},
+            spec=keys.spec(job),
+            key=entry.folder.name,
+            trained_on=entry.trained_on(),
+            versions=entry.trained_with(),
+            result=result,
+        )
 
     def is_current(self, job: Job[Any]) -> bool:
         """Whether today's code trained it, on either kind of device."""
@@ -68,7 +72,9 @@ def resumed(run: Run, jobs: Parts, to_train: str | None = None, id: str = "pfedl
     By default a saved run is read only if the code that trained it has not changed. `to_train` can
     instead train only the "missing" runs, or "nothing". The table `id` counts the runs.
     """
-    takes_other_code, trains = choose("to_train", to_train or "changed", _CHOICES)
+    to_train = to_train or "changed"
+    if to_train not in _TO_TRAIN:
+        raise unknown("to_train", to_train, _TO_TRAIN)
     if not run.parameters["resume"]:
         raise InputError("to_train needs resume. Give it the results folder with the saved runs.")
     file = f"runs/{run.notebook}.jsonl"
@@ -76,17 +82,20 @@ def resumed(run: Run, jobs: Parts, to_train: str | None = None, id: str = "pfedl
 
     listed = list(dict.fromkeys(job for part in jobs.values() for job in part))  # each once
     found: dict[Job[Any], _SavedRun] = {}
-    left = []
+    by_other_code = set()
+    left = []  # the jobs to take from the cache, or to train
     for entry in cache_entries(listed):
         job = entry.job
-        earlier = saved.get(keys.spec(job)) if entry.cached else None  # a cell's code has no name
+        # A method that a cell defines is never saved, since nothing records its code.
+        earlier = saved.get(keys.spec(job)) if entry.cached else None
         if earlier and earlier.is_current(job):
             found[job] = earlier
         elif entry.whole():
             left.append(job)
-        elif earlier and takes_other_code:
+        elif earlier and to_train != "changed":
             found[job] = earlier
-        elif trains:
+            by_other_code.add(job)
+        elif to_train != "nothing":
             left.append(job)
     if listed and not (found or left):
         raise InputError("No run has finished, so there is nothing to report. Leave to_train out.")
@@ -99,7 +108,6 @@ def resumed(run: Run, jobs: Parts, to_train: str | None = None, id: str = "pfedl
 
     # Runs that were not asked for this time stay in the file.
     run.attach(file, "".join(json.dumps(asdict(saved[spec])) + "\n" for spec in sorted(saved)))
-    by_other_code = {job for job, each in found.items() if not each.is_current(job)}
     print(
         f"Of {len(listed)} runs, {len(found)} were saved ({len(by_other_code)} by other code), "
         f"{len(left)} are new, and {len(listed) - len(results)} have not been run."

@@ -161,9 +161,10 @@ def tune(
         if name not in _CHANGEABLE:
             raise unknown("parameter", name, _CHANGEABLE)
     given = override(load_profile(profile), ["personal"], {"dataset": dataset})
-    (source, plain), *others = given.on_each_dataset().items()
+    source, *others = given.personal.dataset or [given.dataset]
     if others:
         raise InputError("The profile has several datasets. Tune one at a time, with --dataset.")
+    plain = given.on(source)
     resolved = override(plain, ["personal"], changes)
     section = resolved.personal
     for name in methods:

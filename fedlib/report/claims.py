@@ -146,7 +146,8 @@ def make_ledger(
             datasets.update(effects.get("dataset", ()))
     checks = []
     for claim, effects in compared:
-        if claim.by_dataset and len(datasets) > 1 and len(effects.get("dataset", ())):
+        names_its_datasets = "dataset" in effects and not effects.empty
+        if claim.by_dataset and len(datasets) > 1 and names_its_datasets:
             for dataset, own in effects.groupby("dataset"):
                 checks.append(_judge(claim, own) | {"dataset": dataset})
         else:
@@ -185,8 +186,9 @@ def count_claims(rows: pd.DataFrame) -> pd.DataFrame:
     some are contradicted. If the others are only undecided, the verdict ends in "in part".
     """
     rows = rows[rows["verdict"] != "not run"]
+    claim_ids = rows["id"].str.extract(r"^(\D*\d*)", expand=False)  # letters, and then digits
     counted = []
-    for number, checks in rows.groupby(rows["id"].str.extract(r"^(\D*\d*)")[0], sort=False):
+    for number, checks in rows.groupby(claim_ids, sort=False):
         counts = {name: int((checks["verdict"] == name).sum()) for name in _VERDICTS}
         decided = [name for name in ("holds", "contradicted") if counts[name]]
         if not decided:

@@ -148,7 +148,7 @@ class Table:
         return rows
 
     def markdown(self) -> str:
-        rows = list(self._marked(markup.markdown, "**{}**"))
+        rows = self._marked(markup.markdown, "**{}**")
         return f"{markup.markdown(self.caption)}\n\n{markup.table(rows, self.labels)}\n"
 
     def latex(self) -> str:

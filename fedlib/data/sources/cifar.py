@@ -89,13 +89,13 @@ def _read_binary(path: Path, classes: int) -> Contents:
             file = archive.extractfile(member)
             if file:  # a folder has none
                 contents[PurePosixPath(member.name).name] = file.read()
-    coarse_label = 0 if classes == 10 else 1  # a byte that CIFAR-100 has before each row
-    length = coarse_label + 1 + 3 * 32 * 32
+    skipped = 0 if classes == 10 else 1  # CIFAR-100 has a byte of coarse label before each row
+    length = skipped + 1 + 3 * 32 * 32
     names_file = "batches.meta.txt" if classes == 10 else "fine_label_names.txt"
 
     def rows(*prefixes: str) -> Rows:
         data = b"".join(contents[name] for name in contents if name.startswith(prefixes))
-        return [data[at + coarse_label : at + length] for at in range(0, len(data), length)]
+        return [data[at + skipped : at + length] for at in range(0, len(data), length)]
 
     return rows("data_batch", "train"), rows("test"), contents[names_file].decode().split()
 
