@@ -82,7 +82,7 @@ def resumed(run: Run, jobs: Parts, to_train: str | None = None, id: str = "pfedl
 
     listed = list(dict.fromkeys(job for part in jobs.values() for job in part))  # each once
     found: dict[Job[Any], _SavedRun] = {}
-    by_other_code = set()
+    by_earlier_code = set()
     left = []  # the jobs to take from the cache, or to train
     for entry in cache_entries(listed):
         job = entry.job
@@ -94,7 +94,7 @@ def resumed(run: Run, jobs: Parts, to_train: str | None = None, id: str = "pfedl
             left.append(job)
         elif earlier and to_train != "changed":
             found[job] = earlier
-            by_other_code.add(job)
+            by_earlier_code.add(job)
         elif to_train != "nothing":
             left.append(job)
     if listed and not (found or left):
@@ -109,10 +109,10 @@ def resumed(run: Run, jobs: Parts, to_train: str | None = None, id: str = "pfedl
     # Runs that were not asked for this time stay in the file.
     run.attach(file, "".join(json.dumps(asdict(saved[spec])) + "\n" for spec in sorted(saved)))
     print(
-        f"Of {len(listed)} runs, {len(found)} were saved ({len(by_other_code)} by other code), "
+        f"Of {len(listed)} runs, {len(found)} were saved ({len(by_earlier_code)} by earlier code), "
         f"{len(left)} are new, and {len(listed) - len(results)} have not been run."
     )
-    _report(run, id, jobs, set(results), by_other_code)
+    _report(run, id, jobs, set(results), by_earlier_code)
     return {
         name: {job: results[job] for job in part if job in results} for name, part in jobs.items()
     }
@@ -141,7 +141,7 @@ def _read(path: Path) -> dict[str, _SavedRun]:
 
 
 def _report(
-    run: Run, id: str, jobs: Parts, finished: set[Job[Any]], by_other_code: set[Job[Any]]
+    run: Run, id: str, jobs: Parts, finished: set[Job[Any]], by_earlier_code: set[Job[Any]]
 ) -> None:
     rows = [
         {
@@ -149,7 +149,7 @@ def _report(
             "dataset": dataset_label(job.cost().dataset),
             "runs": 1,
             "finished": job in finished,
-            "by_earlier_code": job in by_other_code,
+            "by_earlier_code": job in by_earlier_code,
         }
         for name, part in jobs.items()
         for job in part
