@@ -25,7 +25,6 @@ personal:
         rounds: 1000   # short
         methods: &with_many [pfedla-topm, local, fedavg, fedavg-ft]
         partitions: [split1, split2]
-      heatmap: &short_heatmap {rounds: 100, evaluations: 20}   # short
     emnist-digits-sample: *emnist
     cifar10:
       methods: &all_ten [pfedla, heurpfedla, local, fedavg, per-fedavg, pfedme, pfedhn, fedbn, fedrep,
@@ -34,7 +33,7 @@ personal:
       k: []
       few: {one_seed: *baselines}
       many: {rounds: 500, methods: *with_many, partitions: [split1, split2]}   # short
-      heatmap: *short_heatmap
+      heatmap: &short_heatmap {rounds: 100, evaluations: 20}   # short
     cifar100:
       methods: *all_ten
       k: []

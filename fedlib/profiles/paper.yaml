@@ -101,7 +101,7 @@ personal:
   by_dataset:
     emnist-digits: &emnist
       calibration: [35, 49, 70, 98, 140]
-      few: {tuned: {pfedla: {hyper_lr: 7.5}}}
+      few: {tuned: {pfedla: {hyper_lr: 1.5}}}
     emnist-digits-sample: *emnist
     # No size here leaves fewer than 12 images for an epoch's last batch. BatchNorm does badly on so
     # few, which would pass for an effect of the size.
@@ -111,7 +111,7 @@ personal:
     cifar100:
       calibration: [210, 280, 350]
       dominances: [16, 24, 32, 64]
-      few: {dominance: 24}
+      few: {dominance: 24, tuned: {pfedla: {hyper_lr: 1.5}}}
       many: {dominance: 24}
 
 # This section is ours, not the paper's.
