@@ -37,6 +37,15 @@ def test_each_of_the_readmes_numbers_is_in_the_table_that_it_links_to():
     assert linked == len(re.findall(r"\d\.\d+%", README)), "A number has no link."
 
 
+def test_the_readme_counts_the_accuracies_as_their_table_does():
+    table = pd.read_csv(ROOT / "results/paper-cpu/tables/pfedla_agreement.csv")
+    total = table.set_index("dataset").loc["All"]
+    judged = total.agrees + total.higher + total.lower
+    assert f"rerun {judged + total.fitted} of those accuracies" in README
+    assert f"Of these, {total.fitted} served" in README
+    assert f"Of the other {judged}, {total.agrees} agree" in README
+
+
 def test_the_default_teams_table():
     means = pd.read_csv(ROOT / "benchmarks/results/default-select.csv").groupby("method")
     manual = (ROOT / "docs" / "your-models.md").read_text().replace("*", "")
