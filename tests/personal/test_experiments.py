@@ -327,3 +327,14 @@ def test_agreement_leaves_the_diagonal_out_of_the_correlation():
     )
     assert table.far.rank_correlation == pytest.approx(-1)
     assert np.isnan(table.flat.rank_correlation) and table.flat.self_largest_pct == 0
+
+
+def test_levelling_compares_the_last_two_quarters_of_each_curve():
+    curves = {"rising": [0, 0, 0, 0, 1, 3, 6, 8], "level": [9, 1, 5, 5], "too short": [1, 2, 3]}
+    rows = [
+        {"method": name, "round": number, "metric": "accuracy_pct", "value": value}
+        for name, values in curves.items()
+        for number, value in enumerate(values, 1)
+    ]
+    found = tidy.levelling(pd.DataFrame(rows), "gain")
+    assert found.to_numpy().tolist() == [["rising", 8, "gain", 7 - 2], ["level", 4, "gain", 0]]

@@ -151,6 +151,21 @@ def _by_round(rows: list[dict[str, Any]], settings: Iterable[str]) -> pd.DataFra
     return pd.DataFrame(rows, columns=[*where, "method", "seed", "round", "metric", "value"])
 
 
+def levelling(by_round: pd.DataFrame, metric: str) -> pd.DataFrame:
+    """Each curve's mean over the last quarter of its points, less that over the quarter before.
+
+    A curve is the rows that differ only in round and value. One of under four points is left out.
+    """
+    one_curve = [name for name in by_round.columns if name not in ("round", "value")]
+    rows = []
+    for _, curve in by_round.groupby(one_curve, sort=False):
+        quarter = len(curve) // 4
+        if quarter:
+            last, before = curve.value.iloc[-quarter:], curve.value.iloc[-2 * quarter : -quarter]
+            rows.append({**curve.iloc[-1], "metric": metric, "value": last.mean() - before.mean()})
+    return pd.DataFrame(rows, columns=by_round.columns)
+
+
 def remarks(results: Summaries) -> list[str]:
     """What the methods say about themselves, and each client whose training diverged."""
     lines = []
