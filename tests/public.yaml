@@ -93,6 +93,7 @@ fedlib.experiments.federations.federation_case: [profile, setup, dataset, partit
 fedlib.experiments.federations.tuned_method: [profile, setup, dataset, name, changes]
 fedlib.experiments.federations.tidy.curves: [results, settings]
 fedlib.experiments.federations.tidy.final: [results, settings]
+fedlib.experiments.federations.tidy.levelling: [by_round, metric]
 fedlib.experiments.federations.tidy.weights: [results]
 fedlib.experiments.federations.tidy.self_weights: [results]
 fedlib.experiments.federations.tidy.target_weights: [results]

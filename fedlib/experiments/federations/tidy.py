@@ -154,7 +154,8 @@ def _by_round(rows: list[dict[str, Any]], settings: Iterable[str]) -> pd.DataFra
 def levelling(by_round: pd.DataFrame, metric: str) -> pd.DataFrame:
     """Each curve's mean over the last quarter of its points, less that over the quarter before.
 
-    A curve is the rows that differ only in round and value. One of under four points is left out.
+    Rows that differ only in round and value make one curve. A curve with fewer than four points
+    has no quarters, so it is left out.
     """
     one_curve = [name for name in by_round.columns if name not in ("round", "value")]
     rows = []
