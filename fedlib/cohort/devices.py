@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -136,3 +137,9 @@ def torch_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@cache
+def thread_pool(process: int, threads: int | None = None) -> ThreadPoolExecutor:
+    """Each process has its own, since a fork keeps a pool but not its threads."""
+    return ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))

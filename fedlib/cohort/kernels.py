@@ -41,7 +41,7 @@ from fedlib.cohort.tiles import (
     zeros,
 )
 
-_inline: Any = njit(inline="always")
+inline: Any = njit(inline="always")
 ROW = (0,)  # the offsets of a tile with one row
 
 
@@ -57,15 +57,15 @@ class Geometry(NamedTuple):
     lines: tuple[int, ...]  # the steps from a patch's start to each of its lines
 
 
-@_inline
-def _scratch(size: int) -> Array:
+@inline
+def scratch(size: int) -> Array:
     """Zeros that start on a cache line, 16 floats long. A load across two lines costs double."""
     floats = np.zeros(size + 16, np.float32)
     start = -np.int64(floats.ctypes.data // 4) % 16
     return floats[start : start + size]
 
 
-@_inline
+@inline
 def _place(x: Array, g: int, b: int, at: Geometry, image: Array) -> None:
     """Copy client g's sample b into the padded image. If `x` has one client, all share it."""
     for y in range(x.shape[2]):
@@ -74,7 +74,7 @@ def _place(x: Array, g: int, b: int, at: Geometry, image: Array) -> None:
             store(image, (at.origin + y * at.pitch + i,), ROW, line)
 
 
-@_inline
+@inline
 def _collect(dimage: Array, at: Geometry, dx: Array, g: int, b: int) -> None:
     """The reverse of `_place`. It leaves `dimage` blank for the next sample."""
     for y in range(dx.shape[2]):
@@ -83,7 +83,7 @@ def _collect(dimage: Array, at: Geometry, dx: Array, g: int, b: int) -> None:
     dimage[:] = 0
 
 
-@_inline
+@inline
 def _convolve(image: Array, corner: int, at: Geometry, weights: Array, lanes: int) -> Any:
     """One window's four sums, for one tile of outputs."""
     sums = zeros(4, lanes)
@@ -93,7 +93,7 @@ def _convolve(image: Array, corner: int, at: Geometry, weights: Array, lanes: in
     return sums
 
 
-@_inline
+@inline
 def _pool(four: Any, corner: int, at: Geometry, lanes: int) -> Any:
     """The largest of zero and a window's four values, and its patch. The first of equals wins."""
     best, winner, rows = zeros(1, lanes), zeros(1, lanes) - 1, rows_of(four)
@@ -103,7 +103,7 @@ def _pool(four: Any, corner: int, at: Geometry, lanes: int) -> Any:
     return best, winner
 
 
-@_inline
+@inline
 def _sum(four: Any) -> Any:
     """The sum of a tile's four rows."""
     a, b, c, d = rows_of(four)
@@ -118,7 +118,7 @@ def forward(lanes: int) -> Any:
         at: Geometry, counts: Array, x: Array, by_tap: Array, bias: Array, results: tuple
     ) -> None:
         out, winners = results
-        image = _scratch(at.size)
+        image = scratch(at.size)
         for g, count in enumerate(counts):
             for b in range(count):
                 _place(x, g, b, at, image)
@@ -142,7 +142,7 @@ def backward(lanes: int, height: int, with_dx: bool) -> Any:
     def run(at: Geometry, counts: Array, saved: tuple, dout: Array, results: tuple) -> None:
         x, by_line, winners = saved
         dx, dw, dbias = results
-        image, dimage = _scratch(at.size), _scratch(at.size)
+        image, dimage = scratch(at.size), scratch(at.size)
         patches, slopes = np.empty(len(at.corners), np.int64), np.empty(len(at.corners), np.float32)
         for g, count in enumerate(counts):
             for b in range(count):
@@ -190,7 +190,7 @@ def forward_with_norm(lanes: int) -> Any:
     ) -> None:
         gamma, beta, eps = norm
         out, winners, z, mean, variance = results
-        image = _scratch(at.size)
+        image = scratch(at.size)
         for g, count in enumerate(counts):
             share = 1 / (count * len(at.corners) * 4)
             for k, c in enumerate(range(0, out.shape[3], lanes)):
@@ -267,9 +267,9 @@ def backward_with_norm(lanes: int, height: int, with_dx: bool) -> Any:
     def run(at: Geometry, counts: Array, saved: tuple, dout: Array, results: tuple) -> None:
         x, by_line, winners, z, scales, slopes, offsets = saved
         dx, dw = results
-        image, dimage = _scratch(at.size), _scratch(at.size)
+        image, dimage = scratch(at.size), scratch(at.size)
         patches = np.array([corner + offset for corner in at.corners for offset in at.window])
-        dz = _scratch(len(patches) * lanes).reshape(-1, lanes)
+        dz = scratch(len(patches) * lanes).reshape(-1, lanes)
         for g, count in enumerate(counts):
             for b in range(count):
                 _place(x, g, b, at, image)

@@ -1,7 +1,7 @@
 """Translate a traced module into one that runs a whole cohort."""
 
 import operator
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from fedlib.cohort import layers
 from fedlib.cohort.tracing import Unstackable, trace
 
 Operation = Callable[..., Tensor]
+Program = dict[fx.Node, tuple[Operation, list[Any]]]  # each node's stacked form, and what it reads
 
 _LAYERS: dict[type, tuple[Operation, int]] = {  # with the rank of input that each one takes
     nn.Conv2d: (layers.convolution, 4),
@@ -31,6 +32,8 @@ _POINTWISE = {
 }
 _SOFTMAX = {nn.LogSoftmax, F.log_softmax, torch.log_softmax, "log_softmax"}
 _RESHAPE = {nn.Flatten, torch.flatten, torch.reshape, "flatten", "view", "reshape"}
+# What follows the first BatchNorm in a DenseNet's layer.
+_DENSE_LAYER = (_RELU, {nn.Conv2d}, {nn.BatchNorm2d}, _RELU, {nn.Conv2d}, {torch.cat})
 _SMALL = 12_000  # weights; below this, calling our own matrix product costs more than it saves
 
 
@@ -45,13 +48,15 @@ class Stacked:
         if example.ndim not in (2, 4):
             raise Unstackable("its input is neither images nor features")
         self._traced, self._shapes, self._in_place = trace(module, example)
-        self._pool_before_relu()
+        self._pool_early()
         self._input, *body, output = self._traced.graph.nodes
         self._output = output.args[0]
         program = {node: self._translate(node) for node in body if node in self._shapes}
         fusable = example.is_cpu and example.dtype == torch.float32 and example.ndim == 4
         self._blocks = self._fuse(program) if fusable else set()
         self.fused = bool(self._blocks)
+        if fusable:
+            self._join_dense_layers(program)
         self._program = program
         self._linear = {node for node in program if self._kind(node) is nn.Linear}
         self._last_use = {used: node for node, (_, inputs) in program.items() for used in inputs}
@@ -90,17 +95,39 @@ class Stacked:
         users = list(node.users) if node else []
         return users[0] if len(users) == 1 and self._kind(users[0]) in kinds else None
 
-    def _pool_before_relu(self) -> None:
-        """ReLU and max pooling commute, and this order leaves ReLU a quarter of the work."""
-        for relu in list(self._traced.graph.nodes):
-            if self._kind(relu) in _RELU and (pool := self._follower(relu, _MAX_POOL)):
-                pool.replace_all_uses_with(relu)
-                pool.update_arg(0, relu.args[0])
-                relu.update_arg(0, pool)
-                pool.append(relu)
-                self._shapes[relu] = self._shapes[pool]
+    def _chain(self, start: fx.Node, kinds: Iterable[Container[Any]]) -> list[fx.Node]:
+        """A node and its followers, of these kinds in turn. Empty if it has no such followers."""
+        nodes = [start]
+        for kind in kinds:
+            if not (follower := self._follower(nodes[-1], kind)):
+                return []
+            nodes.append(follower)
+        return nodes
 
-    def _fuse(self, program: dict[fx.Node, tuple[Operation, list[Any]]]) -> set[fx.Node]:
+    def _pool_early(self) -> None:
+        """Pool before a step that commutes with the pooling, to leave it a quarter of the work."""
+        for step in list(self._traced.graph.nodes):
+            if pool := self._commuting_pool(step):
+                source = step.args[0]
+                pool.replace_all_uses_with(step)
+                pool.update_arg(0, source)
+                step.update_arg(0, pool)
+                pool.append(step)
+                self._shapes[step] = self._shapes[pool]
+                self._shapes[pool] = self._shapes[source][:2] + self._shapes[step][2:]
+
+    def _commuting_pool(self, step: fx.Node) -> fx.Node | None:
+        """Max pooling after ReLU, or average pooling after a plain 1 x 1 convolution."""
+        if self._kind(step) in _RELU:
+            return self._follower(step, _MAX_POOL)
+        if self._kind(step) is nn.Conv2d:
+            conv = self._layer(step)
+            pointwise = (conv.kernel_size, conv.stride, conv.padding) == ((1, 1), (1, 1), (0, 0))
+            if pointwise and conv.bias is None:
+                return self._follower(step, {nn.AvgPool2d})
+        return None
+
+    def _fuse(self, program: Program) -> set[fx.Node]:
         """Make a block of every convolution or of none, since their layouts differ."""
         from fedlib.cohort.fused import Block, linear  # Numba is slow to import
 
@@ -129,6 +156,32 @@ class Stacked:
             ):
                 program[node] = partial(linear, str(node.target)), inputs
         return {relu for *_, relu in chains}
+
+    def _join_dense_layers(self, program: Program) -> None:
+        """Make one operation of each run of a DenseNet's layers."""
+        from fedlib.cohort.dense_block import DenseBlock, Unit  # Numba is slow to import
+
+        for start in [node for node in program if self._kind(node) is nn.BatchNorm2d]:
+            nodes = self._chain(start, _DENSE_LAYER)
+            if not nodes:
+                continue
+            norm1, _, conv1, norm2, _, conv2, joined = nodes
+            (source,) = program[start][1]
+            units = [
+                Unit(str(norm.target), self._layer(norm), str(conv.target), self._layer(conv))
+                for norm, conv in ((norm1, conv1), (norm2, conv2))
+            ]
+            covered = all(unit.covers(self._shapes[source]) for unit in units)
+            if not covered or program[joined][1] != [conv2, source]:
+                continue
+            for node in nodes[:-1]:
+                del program[node]
+            earlier, inputs = program.get(source, (None, []))
+            if isinstance(earlier, DenseBlock) and set(source.users) == {start, joined}:
+                del program[source]
+                program[joined] = DenseBlock([*earlier.units, *units]), inputs
+            else:
+                program[joined] = DenseBlock(units), [source]
 
     def _halves(self, pool: fx.Node) -> bool:
         """Whether this max pooling is over 2 x 2 windows that neither overlap nor overhang."""

@@ -4,14 +4,13 @@ PyTorch's own threads split single operations, which are too short here, and mis
 """
 
 import os
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from fedlib.cohort.batches import Batch
+from fedlib.cohort.devices import thread_pool
 from fedlib.cohort.network import Network, Question
 
 _FEWEST = 96  # samples for a thread; with fewer, it mostly waits for the interpreter
@@ -25,15 +24,9 @@ def gradient(net: Network, question: Question, threads: int) -> tuple[Tensor, Te
         return net.gradient(question)
     ends = [clients * i // threads for i in range(threads + 1)]
     first, *others = (_part(question, slice(*pair)) for pair in pairwise(ends))
-    waiting = [_pool(os.getpid()).submit(net.gradient, part) for part in others]
+    waiting = [thread_pool(os.getpid()).submit(net.gradient, part) for part in others]
     losses, gradients = zip(net.gradient(first), *(job.result() for job in waiting), strict=True)
     return torch.cat(losses), torch.cat(gradients)
-
-
-@cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process, since a fork keeps the pool but not its threads."""
-    return ThreadPoolExecutor(initializer=torch.set_num_threads, initargs=(1,))
 
 
 def _part(question: Question, rows: slice) -> Question:
