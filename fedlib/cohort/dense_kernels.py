@@ -34,9 +34,10 @@ from fedlib.cohort.tiles import (
     zeros,
 )
 
-# A matrix's height and width are multiples of these. With fewer rows the multipliers would wait for
-# their own results, and wider tiles would need more padding.
-ROWS, LANES = 8, host_lanes()
+# A matrix's height and width are multiples of these. A tile fills eight registers: with fewer, the
+# multipliers would wait for their own results. Wider tiles would need more padding.
+LANES = 16
+ROWS = 8 * host_lanes() // LANES
 
 
 @inline
@@ -50,7 +51,7 @@ def _matrix(pixels: int, channels: int) -> Array:
 def _row_starts(matrix: Array) -> tuple[int, ...]:
     """One for each of a tile's ROWS. They are written out, since Numba must know their number."""
     step = matrix.strides[0] // matrix.itemsize
-    return 0, step, 2 * step, 3 * step, 4 * step, 5 * step, 6 * step, 7 * step
+    return (0, step, 2 * step, 3 * step, 4 * step, 5 * step, 6 * step, 7 * step)[:ROWS]
 
 
 @inline

@@ -24,6 +24,7 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 
 intrinsic: Any = extending.intrinsic  # its callers omit the first argument, which mypy cannot see
 _INT = ir.IntType(32)
+_ALIGN = _INT(4)  # a row may start at any float, and so at any fourth byte
 
 
 @cache
@@ -74,6 +75,12 @@ def _repeat(builder: Any, scalar: Any, lanes: int) -> Any:
     return builder.shuffle_vector(first, first, ir.VectorType(_INT, lanes)(None))
 
 
+def _call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
+    """Call one of LLVM's own functions."""
+    kind = ir.FunctionType(result, [operand.type for operand in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
+
+
 def _broadcast(*kinds: Any) -> Tile | None:
     """The type of the result of combining these: the tile with the most rows, if any is a tile."""
     tiles = [kind for kind in kinds if isinstance(kind, Tile)]
@@ -122,9 +129,7 @@ def inverse_root(_: Any, tile: Any) -> Any:
     """1 / sqrt(tile)."""
 
     def each(builder: Any, row: Any) -> Any:
-        kind = ir.FunctionType(row.type, [row.type])
-        name = f"llvm.sqrt.v{tile.lanes}f32"
-        root = builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [row])
+        root = _call(builder, f"llvm.sqrt.v{tile.lanes}f32", row.type, row)
         return builder.fdiv(row.type([1.0] * tile.lanes), root)
 
     return tile(tile), _by_row(each)
@@ -235,25 +240,22 @@ def add_to(_: Any, array: Any, index: Any, offsets: Any, tile: Any) -> Any:
     return types.void(array, index, offsets, tile), _writing(add=True)
 
 
-def _masked(action: str, context: Any, builder: Any, signature: Any, values: Any, row: Any) -> Any:
-    """LLVM's masked load or store at `array[index]`, of the lanes that lie within the last axis."""
-    kind, lanes = signature.args[0], row.type.count
-    array = context.make_array(kind)(context, builder, values[0])
+def _row_at(context: Any, builder: Any, signature: Any, values: Any, kind: Any) -> tuple[Any, ...]:
+    """The row at `array[index]`: its address, whether it ends within the last axis, and a mask.
+
+    The mask marks the lanes that lie within that axis. With AVX2, reading and writing through one
+    is slow, so a whole row does without.
+    """
+    array_type, lanes = signature.args[0], kind.count
+    array = context.make_array(array_type)(context, builder, values[0])
     index = _integers(context, builder, signature.args[1], values[1])
-    at = cgutils.get_item_pointer(context, builder, kind, array, index)
-    at = builder.bitcast(at, row.type.as_pointer())
-    axis_length = builder.extract_value(array.shape, kind.ndim - 1)
+    at = cgutils.get_item_pointer(context, builder, array_type, array, index)
+    axis_length = builder.extract_value(array.shape, array_type.ndim - 1)
     left = builder.trunc(builder.sub(axis_length, index[-1]), _INT)
     lane_numbers = ir.VectorType(_INT, lanes)(list(range(lanes)))
     mask = builder.icmp_signed("<", lane_numbers, _repeat(builder, left, lanes))
-    alignment = _INT(4)  # in bytes
-    if action == "load":
-        operands, result = [at, alignment, mask, row], row.type
-    else:
-        operands, result = [row, at, alignment, mask], ir.VoidType()
-    function = ir.FunctionType(result, [operand.type for operand in operands])
-    name = f"llvm.masked.{action}.v{lanes}f32.p0"
-    return builder.call(cgutils.get_or_insert_function(builder.module, function, name), operands)
+    is_whole = builder.icmp_signed(">=", left, _INT(lanes))
+    return builder.bitcast(at, kind.as_pointer()), is_whole, mask
 
 
 @intrinsic(prefer_literal=True)
@@ -262,17 +264,31 @@ def take(_: Any, array: Any, index: Any, lanes: Any) -> Any:
     tile = Tile(1, lanes.literal_value)
 
     def code(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        row = _masked("load", context, builder, signature, values, tile.row(None))
-        return cgutils.pack_array(builder, [row])
+        at, is_whole, mask = _row_at(context, builder, signature, values, tile.row)
+        row = cgutils.alloca_once(builder, tile.row)
+        with builder.if_else(is_whole, likely=True) as (whole, part):
+            with whole:
+                builder.store(builder.load(at, align=4), row)
+            with part:
+                name = f"llvm.masked.load.v{tile.lanes}f32.p0"
+                builder.store(_call(builder, name, tile.row, at, _ALIGN, mask, tile.row(None)), row)
+        return cgutils.pack_array(builder, [builder.load(row)])
 
     return tile(array, index, lanes), code
 
 
 @intrinsic
-def put(_: Any, array: Any, index: Any, row: Any) -> Any:
+def put(_: Any, array: Any, index: Any, tile: Any) -> Any:
     """The reverse of `take`: it writes nothing past the end of the last axis."""
 
     def code(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        _masked("store", context, builder, signature, values, builder.extract_value(values[2], 0))
+        at, is_whole, mask = _row_at(context, builder, signature, values, tile.row)
+        row = builder.extract_value(values[2], 0)
+        with builder.if_else(is_whole, likely=True) as (whole, part):
+            with whole:
+                builder.store(row, at, align=4)
+            with part:
+                name = f"llvm.masked.store.v{tile.lanes}f32.p0"
+                _call(builder, name, ir.VoidType(), row, at, _ALIGN, mask)
 
-    return types.void(array, index, row), code
+    return types.void(array, index, tile), code
