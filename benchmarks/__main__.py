@@ -1,4 +1,4 @@
-"""python -m benchmarks [training peers server selection scaling]: measure and keep figures."""
+"""python -m benchmarks [PART]...: measure and keep figures."""
 
 import sys
 from importlib import import_module
@@ -11,7 +11,7 @@ from fedlib.errors import unknown
 from fedlib.files import csv_text, write_text
 from fedlib.runs.machine import hardware, keep_freed_memory
 
-PARTS = ("training", "peers", "server", "selection", "scaling")
+PARTS = ("training", "peers", "large", "server", "selection", "scaling")
 
 
 def main(parts: list[str], folder: Path = Path(__file__).parent / "results") -> None:

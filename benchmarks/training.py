@@ -49,7 +49,10 @@ def measure() -> list[dict[str, Any]]:
             compare("A pFedLA round of 10 clients", one_round, 20, [cores]),
             compare("A market of 100 unequal clients", market, 20, [cores]),
         ]
-        large = (400, 310, 220, 130) * 2
+        uneven = (400, 310, 220, 130) * 2
+        for name in LARGE:  # on a CPU, large.py measures them
+            work = Work("market", name, uneven, channels=1 if name == "vgg5" else 3)
+            rows.append(compare(f"A market of {label(name)}", work, 1, [cores], repeats=3))
     else:
         command = Work("personalize", "cnn", (640,) * 10, epochs=10)
         short = Work("round", "cnn", (70,) * 10, epochs=10)
@@ -63,10 +66,6 @@ def measure() -> list[dict[str, Any]]:
         for name, channels in (("cnn", 3), ("lenet", 1), ("vgg-small", 1)):
             work = Work("market", name, (320,) * 10, channels=channels)
             rows.append(compare(f"{label(name)} with BatchNorm, on one core", work, None, [1]))
-        large = (40, 24)
-    for name in LARGE:
-        work = Work("market", name, large, channels=1 if name == "vgg5" else 3)
-        rows.append(compare(f"A market of {label(name)}", work, 1, [cores], repeats=3))
     return rows
 
 
