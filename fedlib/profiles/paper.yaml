@@ -101,7 +101,11 @@ personal:
   by_dataset:
     emnist-digits: &emnist
       calibration: [35, 49, 70, 98, 140]
-      few: {tuned: {pfedla: {hyper_lr: 1.5}}}
+      few:
+        tuned:
+          pfedla: {hyper_lr: 1.5}
+          heurpfedla: {hyper_lr: 0.06}
+          per-fedavg: {meta_lr: 0.0711}
     emnist-digits-sample: *emnist
     # No size here leaves fewer than 12 images for an epoch's last batch. BatchNorm does badly on so
     # few, which would pass for an effect of the size.
