@@ -16,6 +16,7 @@ from fedlib.report.tables import SETTING, setting
 
 FEWEST_SEEDS = 3
 _MOST_SEEDS = 10_000
+_ROUNDING = 1e-7  # a saved table keeps ten digits, so a smaller effect than this is really a tie
 _VERDICTS = ("holds", "contradicted", "undecided")
 _BY_SETTING = ("effect", "low", "high", "published", "unit", "seeds", "verdict")
 
@@ -238,6 +239,7 @@ def _judge(claim: Claim, effects: pd.DataFrame) -> dict[str, Any]:
     settings_of_seed = effects.groupby("seed")["effect"].transform("size")
     effects = effects[settings_of_seed == settings_of_seed.max()]
     by_seed = effects.groupby("seed")["effect"].agg(claim.over)
+    by_seed = by_seed.mask(by_seed.abs() < _ROUNDING, 0.0)
     # The paper's effect is comparable only if the paper has every one of our settings.
     theirs = effects["published"]
     published = theirs.agg(claim.over) if theirs.notna().all() else math.nan

@@ -70,6 +70,20 @@ def test_the_seeds_that_an_unsettled_claim_needs(gains, options, needed):
     assert pd.isna(found) if needed is None else found == needed
 
 
+def test_a_tie_stays_a_tie_after_its_table_was_saved_to_ten_digits():
+    # Both methods have the same mean over the two splits, but thirds are rounded in a saved table.
+    saved = {"A": (90.66666667, 89.66666667), "B": (90.33333333, 90.0)}
+    rows = [
+        {"partition": partition, "seed": seed, "method": method, "value": value}
+        for seed in range(3)
+        for method, values in saved.items()
+        for partition, value in zip(("split1", "split2"), values, strict=True)
+    ]
+    tables = {"made_up": pd.DataFrame(rows).assign(metric="accuracy_pct")}
+    row = judged([Claim("X", "A beats B", "", "made_up", gap("A", "B"))], tables).iloc[0]
+    assert (row.effect, row.verdict) == (0, "undecided")
+
+
 def test_the_effect_and_interval_by_hand():
     row = judge([3, 4, 5])
     assert [row.effect, row.low, row.high] == pytest.approx([4, 1.51586, 6.48414], abs=1e-5)
