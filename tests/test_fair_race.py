@@ -76,12 +76,19 @@ def test_two_plug_ins_with_one_label_are_refused(tmp_path):
 def test_a_caption_says_tuned_only_of_methods_that_were():
     def origin(**given):
         given |= {"profile": "quick", "dataset": "digits"}
-        return find("09").listing(given).profile.personal.origin_of_compared()
+        return find("09").listing(given).profile.origin_of_compared()
 
     tuned = "Settings were tuned on validation data of FashionMNIST."
     assert origin() == tuned
     assert origin(methods=[f"{EXAMPLE}:Blend", "local"]) == f"{tuned} Not tuned: Blend."
     assert origin(settings={"local": {"lr": 1}}) == f"{tuned} Set by hand: local's lr."
+
+
+def test_a_caption_names_an_untuned_method_that_runs_on_only_one_dataset():
+    profile = find("09").listing({"profile": "paper-cpu"}).profile
+    assert "fedbn" not in profile.personal.methods  # only the CIFAR datasets add it
+    untuned = profile.origin_of_compared().partition("Not tuned: ")[2]
+    assert untuned == "Local, FedAvg, pFedMe, FedFomo, Pooled, FedBN."
 
 
 @pytest.mark.parametrize("name", ["Mine", '"Mine"', '"__main__:Mine"'])

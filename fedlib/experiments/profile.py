@@ -79,6 +79,15 @@ class Profile(FederationProfile, DenseProfile, PrivacyProfile):
         """`on`, for each dataset of pFedLA's experiments."""
         return {name: self.on(name) for name in self.personal.dataset or [self.dataset]}
 
+    def origin_of_compared(self) -> str:
+        """`personal.origin`, and the methods, on any of the datasets, that it is not true of."""
+        untuned = []
+        for profile in self.on_each_dataset().values():
+            untuned += profile.personal.untuned()
+        if not untuned:
+            return self.personal.origin
+        return f"{self.personal.origin} Not tuned: {', '.join(dict.fromkeys(untuned))}."
+
 
 def load_profile(name: str | Path | None = None, dataset: str | None = None) -> Profile:
     """A profile by name or file; by default `FEDLIB_PROFILE`'s, else `quick`.

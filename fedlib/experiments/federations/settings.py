@@ -191,17 +191,14 @@ class PersonalSection(Section):
     def _compared_scales(self) -> list[FederationSetup]:
         return [setup for setup in (self.few, self.many) if setup is not None]
 
-    def origin_of_compared(self) -> str:
-        """`origin`, and which of the compared methods it is not true of."""
-        untuned = dict.fromkeys(
+    def untuned(self) -> list[str]:
+        """The compared methods that `origin` is not true of, since they have no tuned settings."""
+        return [
             make_method(name).label
             for setup in self._compared_scales()
             for name in self.methods_at(setup)
             if setup.tuned and name not in setup.tuned
-        )
-        if not untuned:
-            return self.origin
-        return f"{self.origin} Not tuned: {', '.join(untuned)}."
+        ]
 
     def set_by_hand(self) -> str:
         """The end of `origin`, which names the settings that the user gave. It may be empty."""
