@@ -42,7 +42,7 @@ def test_the_readme_counts_the_accuracies_as_their_table_does():
     total = table.set_index("dataset").loc["All"]
     judged = total.agrees + total.higher + total.lower
     assert f"rerun {judged + total.fitted} of those accuracies" in README
-    assert f"Of these, {total.fitted} served" in README
+    assert f"Of the accuracies that we ran, {total.fitted} are `Local`'s" in README
     assert f"Of the other {judged}, {total.agrees} agree" in README
 
 
