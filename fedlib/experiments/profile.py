@@ -80,7 +80,7 @@ class Profile(FederationProfile, DenseProfile, PrivacyProfile):
         return {name: self.on(name) for name in self.personal.dataset or [self.dataset]}
 
     def origin_of_compared(self) -> str:
-        """`personal.origin`, and the methods, on any of the datasets, that it is not true of."""
+        """The sentence `personal.origin`, followed by any dataset's untuned methods."""
         untuned = []
         for profile in self.on_each_dataset().values():
             untuned += profile.personal.untuned()

@@ -192,7 +192,7 @@ class PersonalSection(Section):
         return [setup for setup in (self.few, self.many) if setup is not None]
 
     def untuned(self) -> list[str]:
-        """The compared methods that `origin` is not true of, since they have no tuned settings."""
+        """The compared methods that have no tuned settings, at a scale where others have."""
         return [
             make_method(name).label
             for setup in self._compared_scales()
