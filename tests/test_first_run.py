@@ -161,6 +161,17 @@ def test_a_published_row_is_priced_without_data_or_a_network(tmp_path, monkeypat
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_dry_run_counts_a_job_that_names_no_clients_or_method():
+    shared = {"notebook": "09", "part": "few", "dataset": "Digits", "model": "lenet"}
+    costs = {"samples": 1, "flops": 1, "memory_mb": 1, "megabytes": 1.0, "seconds": 3600}
+    described = {"clients": 10, "method": "FedAvg (lr=0.1 momentum=0)"}
+    jobs = pd.DataFrame([shared | costs | described, shared | costs])
+    _, named, unnamed = (line.split() for line in estimate._by_row(jobs).splitlines())
+    assert named[:7] == [*shared.values(), "10", "FedAvg", "1"]
+    assert unnamed == named[:4] + named[6:]
+
+
 def test_the_outlines_have_the_sizes_of_the_papers_table_and_of_real_data():
     published = papers.published("dedes_table5").query("field in ['size', 'classes']")
     outlines = {LABELS[name]: outline(name) for name in DATASETS}

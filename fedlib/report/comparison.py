@@ -113,7 +113,7 @@ def _judge_verdicts(found: Comparison, before: pd.DataFrame, after: pd.DataFrame
     def judged(ledger: pd.DataFrame) -> pd.DataFrame:
         """The rows that were run. One that is about one of several datasets has it in its id."""
         rows = ledger[ledger["seeds"] > 0]
-        dataset = rows.get("dataset", pd.Series("", rows.index)).fillna("").astype(str)
+        dataset = rows.get("dataset", pd.Series("", rows.index)).astype("string").fillna("")
         return rows.assign(id=rows["id"].where(dataset == "", rows["id"] + " on " + dataset))
 
     both = judged(before).merge(judged(after), on="id")

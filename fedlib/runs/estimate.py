@@ -71,10 +71,12 @@ def dry_run(tasks: Sequence[Task]) -> tuple[str, str]:
 
 def _by_row(jobs: pd.DataFrame) -> str:
     """A row of a paper's table is one dataset, network, number of clients and method."""
-    # Paths and settings are left out: "FedAvg (lr=0.1 momentum=0)" becomes "FedAvg".
-    named = jobs.fillna("").assign(
+    # A job need not describe its clients or its method. Paths and settings are left out:
+    # "FedAvg (lr=0.1 momentum=0)" becomes "FedAvg".
+    named = jobs.assign(
         model=jobs["model"].map(short_name),
-        method=jobs["method"].fillna("").str.replace(r" \(lr=.*", "", regex=True),
+        clients=jobs["clients"].astype("Int64").astype("string").fillna(""),
+        method=jobs["method"].astype("string").fillna("").str.replace(r" \(lr=.*", "", regex=True),
     )
     rows = named.groupby(["notebook", "part", "dataset", "model", "clients", "method"], sort=False)
     sums = {
