@@ -106,6 +106,7 @@ personal:
           pfedla: {hyper_lr: 1.5}
           heurpfedla: {hyper_lr: 0.06}
           per-fedavg: {meta_lr: 0.0711}
+          pfedhn: {hyper_lr: 0.00311}
           fedrep: {body_epochs: 5}
     emnist-digits-sample: *emnist
     # No size here leaves fewer than 12 images for an epoch's last batch. BatchNorm does badly on so
