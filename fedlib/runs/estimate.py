@@ -71,12 +71,14 @@ def dry_run(tasks: Sequence[Task]) -> tuple[str, str]:
 
 def _by_row(jobs: pd.DataFrame) -> str:
     """A row of a paper's table is one dataset, network, number of clients and method."""
-    # A job need not describe its clients or its method. Paths and settings are left out:
-    # "FedAvg (lr=0.1 momentum=0)" becomes "FedAvg".
+    # A job need not name its clients or its method, and `groupby` would drop a row with a gap.
+    clients = jobs["clients"].astype("Int64")  # a gap has turned 10 into 10.0
+    method = jobs["method"].astype("string").fillna("")
+    # Paths and settings are left out: "FedAvg (lr=0.1 momentum=0)" becomes "FedAvg".
     named = jobs.assign(
         model=jobs["model"].map(short_name),
-        clients=jobs["clients"].astype("Int64").astype("string").fillna(""),
-        method=jobs["method"].astype("string").fillna("").str.replace(r" \(lr=.*", "", regex=True),
+        clients=clients.astype("string").fillna(""),
+        method=method.str.replace(r" \(lr=.*", "", regex=True),
     )
     rows = named.groupby(["notebook", "part", "dataset", "model", "clients", "method"], sort=False)
     sums = {
