@@ -113,11 +113,18 @@ personal:
     # few, which would pass for an effect of the size.
     cifar10:
       calibration: [112, 140, 210, 280]
-      few: {tuned: {pfedla: {hyper_lr: 1.5}}}
+      few:
+        tuned:
+          pfedla: {hyper_lr: 1.5}
+          per-fedavg: {meta_lr: 0.03}
     cifar100:
       calibration: [210, 280, 350]
       dominances: [16, 24, 32, 64]
-      few: {dominance: 24, tuned: {pfedla: {hyper_lr: 1.5}}}
+      few:
+        dominance: 24
+        tuned:
+          pfedla: {hyper_lr: 1.5}
+          per-fedavg: {meta_lr: 0.03}
       many: {dominance: 24}
 
 # This section is ours, not the paper's.
