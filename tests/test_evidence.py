@@ -41,6 +41,7 @@ def test_the_evidence_is_a_full_runs_and_its_copied_tables_are_exact(path):
         files = [file for file, _ in links(text) if file.startswith("../results/")]
         assert files, text
         assert {file.split("/")[2] for file in files} <= {"standard", "paper-cpu", "studies"}
-        if table_rows(text):
-            linked = [(NOTEBOOKS / file).read_text() for file in files if file.endswith(".md")]
-            assert table_rows(text) in map(table_rows, linked), "Copy the linked table again."
+        linked = [(NOTEBOOKS / file).read_text() for file in files if file.endswith(".md")]
+        for paragraph in text.split("\n\n"):
+            if table := table_rows(paragraph):
+                assert table in map(table_rows, linked), "Copy the linked table again."
