@@ -116,6 +116,7 @@ personal:
       few:
         tuned:
           pfedla: {hyper_lr: 1.5}
+          heurpfedla: {hyper_lr: 1.5}
           per-fedavg: {meta_lr: 0.03}
     cifar100:
       calibration: [210, 280, 350]
