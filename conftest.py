@@ -17,6 +17,8 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
         os.environ.pop("FEDLIB_SCHEDULER", None)
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every process compiles fedlib again
+        if not shutil.which("nvidia-smi"):  # Triton then runs the card's kernels on the CPU
+            os.environ["TRITON_INTERPRET"] = "1"
         paths = [str(ROOT), str(ROOT / "tests" / "runs"), os.environ.get("PYTHONPATH")]
         os.environ.update(
             FEDLIB_CACHE=str(scratch / "cache"),

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -70,6 +72,13 @@ def share_of(card: torch.device) -> int:
     return _shares[card]
 
 
+def runs_triton(device: torch.device) -> bool:
+    """Whether our own kernels for a card can be built and run on this device."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    return bool(find_spec("triton") and (shutil.which("gcc") or shutil.which("clang")))
+
+
 @contextmanager
 def explaining_a_full_card() -> Iterator[None]:
     """Say what to do when a card runs out of memory all the same, as when another user fills it."""
@@ -118,13 +127,15 @@ def deterministic() -> Iterator[None]:
     `cudnn.flags` is no help, since it also overrides the user's choice of TF32.
     """
     cudnn, mode = torch.backends.cudnn, torch.get_deterministic_debug_mode()
-    before = cudnn.deterministic, cudnn.benchmark
-    cudnn.deterministic, cudnn.benchmark = True, False
+    empty: Any = torch.utils.deterministic
+    before = cudnn.deterministic, cudnn.benchmark, empty.fill_uninitialized_memory
+    # Filling every new tensor first would only cost time, since nothing reads one unwritten.
+    cudnn.deterministic, cudnn.benchmark, empty.fill_uninitialized_memory = True, False, False
     torch.set_deterministic_debug_mode(mode or ("warn" if torch.cuda.is_available() else 0))
     try:
         yield
     finally:
-        cudnn.deterministic, cudnn.benchmark = before
+        cudnn.deterministic, cudnn.benchmark, empty.fill_uninitialized_memory = before
         torch.set_deterministic_debug_mode(mode)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fedlib.cohort.batches import Batch
 from fedlib.cohort.devices import MEMORY_REMEDY, memory, share_of
+from fedlib.cohort.graphs import Graphs
 from fedlib.cohort.layers import Pass
 from fedlib.cohort.layout import Layout
 from fedlib.cohort.losses import LocalBatch, Loss, Outputs, cross_entropy
@@ -22,6 +23,7 @@ from fedlib.seeds import drawing_from
 
 _CPU_ACTIVATIONS = 6_000_000  # floats a step; beyond this the caches miss
 _CPU_WEIGHTS = 4_000_000
+_RECORDED_FLOATS = 2**29  # a larger step keeps a card busy without a graph
 
 
 class UnstackedWarning(UserWarning):
@@ -63,6 +65,7 @@ class Network(Layout):
         self._stacked: Stacked | None = None
         self.why_not_stacked = self._stack(probe) if stack else "it was not asked to be"
         self.threaded = self.fused
+        self._graphs = Graphs()
         if stack and not self.stacked:
             name = type(module).__name__
             message = f"{name} runs one client at a time, which is slower: {self.why_not_stacked}."
@@ -83,7 +86,10 @@ class Network(Layout):
 
     def training_floats(self, batch_size: int) -> int:
         """A bound on what a client in training holds: every layer's output, and eight models."""
-        return self.activations * batch_size + 8 * self.size + self.copied_floats
+        written = self.activations
+        if self._stacked is not None:  # a dense block on a card writes under a third of its own
+            written -= 2 * self._stacked.in_dense_blocks // 3
+        return written * batch_size + 8 * self.size + self.copied_floats
 
     def _inspect(self, probe: Tensor) -> None:
         """Run the module once, to find its head and how much memory a sample takes."""
@@ -189,9 +195,25 @@ class Network(Layout):
         linear = isinstance(head, nn.Linear) and {rows.ndim for rows in features} == {2}
         return Outputs(padded(features) if linear else None, padded(outputs))
 
-    @torch.enable_grad()
     def gradient(self, question: Question) -> tuple[Tensor, Tensor]:
-        """Each client's loss and gradient. Clients share no term, so one backward serves all."""
+        """Each client's loss and gradient."""
+        if self._can_record(question):
+            # A graph's memory stays taken, so graphs get only a sixteenth of our share of the card.
+            room = min(_RECORDED_FLOATS, share_of(self.device) // 16 // self.dtype.itemsize)
+            clients, width = question.batch.y.shape
+            if clients * self.training_floats(width) <= room:
+                return self._graphs.answer(self._gradient, question, room // 2)
+        return self._gradient(question)
+
+    def _can_record(self, question: Question) -> bool:
+        """Whether a pass is always the same operations, on the card that PyTorch would record."""
+        if self._stacked is None or self._stacked.draws or question.loss:
+            return False
+        return self.device.type == "cuda" and self.device.index == torch.cuda.current_device()
+
+    @torch.enable_grad()
+    def _gradient(self, question: Question) -> tuple[Tensor, Tensor]:
+        """Clients share no term, so one backward pass serves all."""
         w, buffers, batch, generators, own_loss, state = question
         leaves = self.views(w.detach(), self.trainable)
         inputs = [leaf.requires_grad_() for leaf in leaves.values()]

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from fedlib.cohort import layers
+from fedlib.cohort.devices import runs_triton
 from fedlib.cohort.tracing import Unstackable, trace
 
 Operation = Callable[..., Tensor]
@@ -42,21 +43,31 @@ class Stacked:
 
     Attributes:
         fused: Whether its convolutions run in our own CPU kernels.
+        in_dense_blocks: On a card, how many of a sample's activations lie inside dense blocks.
+        draws: Whether training it draws random numbers.
     """
 
     def __init__(self, module: nn.Module, example: Tensor) -> None:
         if example.ndim not in (2, 4):
             raise Unstackable("its input is neither images nor features")
         self._traced, self._shapes, self._in_place = trace(module, example)
-        self._pool_early()
+        fusable = example.dtype == torch.float32 and example.ndim == 4
+        on_card = fusable and runs_triton(example.device)
+        on_cpu = fusable and example.is_cpu and not on_card  # the tests run Triton on a CPU too
+        self._pool_early(on_card)
         self._input, *body, output = self._traced.graph.nodes
         self._output = output.args[0]
         program = {node: self._translate(node) for node in body if node in self._shapes}
-        fusable = example.is_cpu and example.dtype == torch.float32 and example.ndim == 4
-        self._blocks = self._fuse(program) if fusable else set()
+        self.draws = any(self._kind(node) is nn.Dropout for node in program)
+        self._blocks = self._fuse(program) if on_cpu else set()
         self.fused = bool(self._blocks)
-        if fusable:
+        if on_cpu or on_card:
             self._join_dense_layers(program)
+        self.in_dense_blocks = 0
+        if on_card:
+            self._use_card_kernels(program)
+            inside = [node for node in body if node.op == "call_module" and node not in program]
+            self.in_dense_blocks = sum(self._shapes[node][1:].numel() for node in inside)
         self._program = program
         self._linear = {node for node in program if self._kind(node) is nn.Linear}
         self._last_use = {used: node for node, (_, inputs) in program.items() for used in inputs}
@@ -104,9 +115,11 @@ class Stacked:
             nodes.append(follower)
         return nodes
 
-    def _pool_early(self) -> None:
+    def _pool_early(self, on_card: bool) -> None:
         """Pool before a step that commutes with the pooling, to leave it a quarter of the work."""
         for step in list(self._traced.graph.nodes):
+            if on_card and self._kind(step) is nn.Conv2d:
+                continue  # there a dense block takes in the convolution that follows it
             if pool := self._commuting_pool(step):
                 source = step.args[0]
                 pool.replace_all_uses_with(step)
@@ -182,6 +195,34 @@ class Stacked:
                 program[joined] = DenseBlock([*earlier.units, *units]), inputs
             else:
                 program[joined] = DenseBlock(units), [source]
+
+    def _use_card_kernels(self, program: Program) -> None:
+        """Hand the dense blocks and the narrow convolutions to our own kernels for a card."""
+        from fedlib.cohort import card_convolution  # Triton is not on every machine
+        from fedlib.cohort.card_dense_block import CardDenseBlock
+        from fedlib.cohort.dense_block import DenseBlock, Unit
+
+        for end, (block, inputs) in list(program.items()):
+            if not isinstance(block, DenseBlock):
+                continue
+            units = list(block.units)
+            if nodes := self._chain(end, ({nn.BatchNorm2d}, _RELU, {nn.Conv2d})):
+                _, norm, _, conv = nodes
+                last = Unit(
+                    str(norm.target), self._layer(norm), str(conv.target), self._layer(conv)
+                )
+                if last.covers(self._shapes[end]):
+                    for node in nodes[:-1]:
+                        del program[node]
+                    units, end = [*units, last], conv
+            program[end] = CardDenseBlock(units), inputs
+        for node, (operation, inputs) in program.items():
+            plain = getattr(operation, "func", None) is layers.convolution
+            if plain and card_convolution.covers(layer := self._layer(node)):
+                program[node] = (
+                    partial(card_convolution.convolution, str(node.target), layer),
+                    inputs,
+                )
 
     def _halves(self, pool: fx.Node) -> bool:
         """Whether this max pooling is over 2 x 2 windows that neither overlap nor overhang."""

@@ -64,7 +64,7 @@ def depths(net):
     return [len(each.units) // 2 for each in operations if isinstance(each, DenseBlock)]
 
 
-def compare(make, image, counts):
+def compare(make, image, counts, device="cpu"):
     """Check gradients, running statistics and predictions, and return the network."""
     with drawing_from(torch.Generator().manual_seed(0)):
         clients = [make() for _ in counts]
@@ -74,23 +74,24 @@ def compare(make, image, counts):
                 nn.init.normal_(norm.bias)
         x = torch.randn(len(counts), max(counts), 1, *image)
         y = torch.randint(3, x.shape[:2])
-    net = cohort.Network(clients[0], x[0])
+    net = cohort.Network(clients[0], x[0].to(device))
     assert net.stacked
     rows = torch.stack([net.flatten(module) for module in clients])
     buffers = {key: view.clone() for key, view in net.views(rows, net.buffers).items()}
-    batch = Batch(x, y, counts, torch.arange(max(counts)) < torch.tensor(counts)[:, None])
+    real = torch.arange(max(counts)) < torch.tensor(counts)[:, None]
+    batch = Batch(x.to(device), y.to(device), counts, real.to(device))
     losses, gradients = net.gradient(Question(rows[:, : net.P], buffers, batch, []))
-    predicted = cohort.predict(net, rows, x[0])
+    predicted = cohort.predict(net, rows, batch.x[0])
 
     for g, count in enumerate(counts):
         module = copy.deepcopy(clients[g]).double()
-        close(predicted[g], module.eval()(x[0].double()))
+        close(predicted[g].cpu(), module.eval()(x[0].double()))
         loss = F.cross_entropy(module.train()(x[g, :count].double()), y[g, :count])
         expected = torch.autograd.grad(loss, list(module.parameters()))
-        close(losses[g], loss)
-        close(gradients[g], torch.cat([part.flatten() for part in expected]))
+        close(losses[g].cpu(), loss)
+        close(gradients[g].cpu(), torch.cat([part.flatten() for part in expected]))
         for key, buffer in module.named_buffers():
-            close(buffers[key][g], buffer)
+            close(buffers[key][g].cpu(), buffer)
     return net
 
 

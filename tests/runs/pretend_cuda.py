@@ -174,6 +174,7 @@ def pretend_card(free=16 * GIB, total=16 * GIB):
         "current_device": lambda: 0,
         "set_device": lambda card: None,
         "get_device_name": lambda card=None: "Pretend card",
+        "get_device_capability": lambda card=None: (7, 5),  # too old for our own kernels
         "mem_get_info": lambda card=None: (free, total),
         "get_device_properties": lambda card=None: SimpleNamespace(total_memory=total),
         "default_generators": (torch.default_generator,),
@@ -183,6 +184,7 @@ def pretend_card(free=16 * GIB, total=16 * GIB):
             patch.setattr(torch.cuda, name, answer)
         patch.setattr(torch, "Generator", Generator)
         patch.setattr(machine, "_claims", [])
+        patch.setattr("fedlib.cohort.network._RECORDED_FLOATS", 0)  # a graph needs a real card
         patch.setattr("fedlib.runs.workers.executor", no_workers)
         forget_devices()
         try:
