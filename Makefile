@@ -15,10 +15,14 @@ endif
 BIN = $(ENV)/bin
 RUN = "$(BIN)/python" -m
 
-.PHONY: reproduce test lint setup lab notebooks figures bench gpu-check report
+.PHONY: reproduce published-row test lint setup lab notebooks figures bench gpu-check report
 
 reproduce: setup
 	$(RUN) fedlib.cli reproduce $(ARGS)
+
+published-row: setup
+	$(RUN) fedlib.cli reproduce --profile paper-cpu --only 18 -p resume results/paper-cpu \
+		-p to_train nothing --out results/published-row $(ARGS)
 
 test: lint
 	$(RUN) pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder \

@@ -138,9 +138,7 @@ def test_a_run_by_hand_leaves_committed_results_alone(tmp_path, monkeypatch):
     shutil.copy(ROOT / "results" / "quick" / "manifest.json", committed)
     before = (committed / "manifest.json").read_bytes()
     monkeypatch.setenv("FEDLIB_RESULTS", str(committed.parent))
-    monkeypatch.setattr(
-        "fedlib.experiments.run.load_dataset", lambda _: type("", (), {"name": "", "checksum": ""})
-    )
+    monkeypatch.setattr("fedlib.experiments.run.checksum", lambda _: "")
     Session(find("00"), profile="quick").run([0, 1, -1])
     assert [path.read_bytes() for path in committed.iterdir()] == [before]
     assert list(manifest.read(committed.with_name("quick-draft"))) == ["00_overview"]

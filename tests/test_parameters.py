@@ -57,6 +57,7 @@ OWN = {
     ("09", "alpha"): (5.0, {"partitions": "noniid-lds"}),
     ("09", "resume"): ("nowhere", {}),
     ("17", "resume"): ("nowhere", {}),
+    ("18", "resume"): ("nowhere", {}),
     ("13", "layer"): ("1", {}),
     ("14", "method"): ("fedavg", {}),
     ("14", "rounds"): (2, {}),

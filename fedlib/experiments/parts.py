@@ -151,6 +151,11 @@ def _coverage(profile: Profile) -> list[Part]:
     return [replace(part, m=None, K=None).also(_keys("coverage", "K"))]
 
 
+def _one_market(profile: Profile) -> list[Part]:
+    (part,) = _markets(profile, "one_market", checkpoints="it never keeps the weights")
+    return [replace(part, reads=_without(part.reads, "checkpoints"))]
+
+
 def _field(profile: Profile) -> list[Part]:
     if not profile.coverage.field:
         return []
@@ -284,6 +289,7 @@ _SECTIONS: dict[str, Callable[[Profile], list[Part]]] = {
     "oneshot.ensembles.mixed": _most_mixed,
     "oneshot.team_sizes": partial(_markets, name="team_sizes", K="it tries its own team sizes"),
     "oneshot.timing": partial(_markets, name="timing", shared="timed_images"),
+    "oneshot.one_market": _one_market,
     "oneshot.sweeps": partial(
         _markets, name="sweeps", m=_OWN_M, K="its team is always half of its clients"
     ),

@@ -1,11 +1,12 @@
 """Carry a long experiment from one machine to the next in its results folder, without the cache.
 
-A notebook's finished runs are kept in `runs/<notebook>.jsonl`, one on each line.
+A notebook's finished runs are kept in `runs/<notebook>.jsonl`, one on each line. A market is too
+large for a line, so its files are in the folder `runs/<notebook>/<spec>`.
 """
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,10 @@ from fedlib.data import outline
 from fedlib.errors import InputError, unknown
 from fedlib.experiments.federations import History, PersonalJob
 from fedlib.experiments.federations.tidy import Summary, dataset_label
+from fedlib.experiments.markets import MarketJob, packing
 from fedlib.experiments.run import Run
-from fedlib.runs import keys
+from fedlib.files import safe_name
+from fedlib.runs import keys, store
 from fedlib.runs.cache import CacheEntry
 from fedlib.runs.compute import cache_entries
 from fedlib.runs.job import Job
@@ -38,11 +41,14 @@ class _SavedRun:
     trained_on: str
     versions: dict[str, str]
     result: dict[str, Any]
+    files: dict[str, bytes] = field(default_factory=dict)  # a market's; they are not on the line
 
     @classmethod
     def of(cls, entry: CacheEntry) -> "_SavedRun":
-        job, result = entry.job, entry.load()
-        if isinstance(result, History):  # which has every client's scores, and is too large
+        job, result, files = entry.job, entry.load(), {}
+        if isinstance(job, MarketJob):
+            result, files = {}, packing.pack(entry.folder)
+        elif isinstance(result, History):  # which has every client's scores, and is too large
             result = asdict(Summary.of(result))
         return cls(
             format=FORMAT,
@@ -52,13 +58,25 @@ class _SavedRun:
             trained_on=entry.trained_on(),
             versions=entry.trained_with(),
             result=result,
+            files=files,
         )
+
+    def line(self) -> str:
+        return json.dumps({name: value for name, value in vars(self).items() if name != "files"})
 
     def is_current(self, job: Job[Any]) -> bool:
         """Whether today's code trained it, on either kind of device."""
         return self.key in (keys.key(job, "cpu"), keys.key(job, "cuda"))
 
     def result_of(self, job: Job[Any]) -> Any:
+        if isinstance(job, MarketJob):
+            try:
+                return packing.unpack(job, self.files)
+            except store.Damaged as error:
+                raise InputError(
+                    f"The saved market {self.spec} is damaged: {error}. Copy its folder under "
+                    "`runs` again, or leave out resume to train it afresh."
+                ) from None
         if not isinstance(job, PersonalJob):
             return self.result
         summary = Summary(**self.result)
@@ -107,7 +125,10 @@ def resumed(run: Run, jobs: Parts, to_train: str | None = None, id: str = "pfedl
             saved[keys.spec(entry.job)] = _SavedRun.of(entry)
 
     # Runs that were not asked for this time stay in the file.
-    run.attach(file, "".join(json.dumps(asdict(saved[spec])) + "\n" for spec in sorted(saved)))
+    run.attach(file, "".join(saved[spec].line() + "\n" for spec in sorted(saved)))
+    for spec, each in saved.items():
+        for name, content in each.files.items():
+            run.attach(f"runs/{run.notebook}/{spec}/{name}", content)
     print(
         f"Of {len(listed)} runs, {len(found)} were saved ({len(by_earlier_code)} by earlier code), "
         f"{len(left)} are new, and {len(listed) - len(results)} have not been run."
@@ -132,7 +153,9 @@ def _read(path: Path) -> dict[str, _SavedRun]:
                 raise InputError(
                     f"{path} was written by a newer fedlib. Upgrade fedlib to read it."
                 )
-            runs[fields["spec"]] = _SavedRun(**fields)
+            spec = safe_name(fields["spec"])  # it names a folder
+            packed = sorted((path.with_suffix("") / spec).glob("*.xz"))
+            runs[spec] = _SavedRun(**fields, files={x.name: x.read_bytes() for x in packed})
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
             raise InputError(
                 f"Line {number} of {path} is damaged. Delete it to have its run trained again."

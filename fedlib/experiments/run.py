@@ -13,7 +13,8 @@ from typing import Any
 import pandas as pd
 
 from fedlib import report
-from fedlib.data import load_dataset
+from fedlib.data import outline
+from fedlib.data.sources.outlines import checksum
 from fedlib.errors import InputError
 from fedlib.experiments.papers import GUIDE
 from fedlib.experiments.profile import Profile
@@ -154,9 +155,9 @@ class Run:
         self._keep(id, "figure", caption, files)
         return picture
 
-    def attach(self, name: str, text: str) -> None:
+    def attach(self, name: str, content: str | bytes) -> None:
         """Keep a file that is neither a table nor a figure, under its path within `out`."""
-        self._files[name] = text.encode()
+        self._files[name] = content.encode() if isinstance(content, str) else content
 
     def tables(self, ids: Iterable[str]) -> dict[str, pd.DataFrame]:
         """Those of these tables that finished notebooks have written.
@@ -197,7 +198,7 @@ class Run:
         """Write the outputs, the manifest and the folder's pages, and say where they went."""
         workers.stop()
         self._watch.check_all_read()
-        datasets = [load_dataset(name) for name in sorted(self._datasets or [self.profile.dataset])]
+        datasets = sorted(self._datasets or [self.profile.dataset])
         settings = self.profile.model_dump(mode="json", include={"dataset", *self._subjects})
         given = {name: value for name, value in self.parameters.items() if value is not None}
         record = {
@@ -205,7 +206,7 @@ class Run:
             "parameters": _portable(given),
             "seeds": list(self.profile.seeds),
             "settings": _portable(settings),
-            "data": {dataset.name: dataset.checksum for dataset in datasets},
+            "data": {outline(name).name: checksum(name) for name in datasets},
             "outputs": self._outputs,
             "read": self._read,
             "jobs": len(self._trained_on),

@@ -1,8 +1,9 @@
-# The part of pFedLA's published experiments that 2 cores can finish. A run with fewer rounds than
-# the paper's is marked short below. Nothing else differs from `paper`.
+# The part of the published experiments that 2 cores can finish: most of pFedLA's, and one row of
+# DeDES's. A run with fewer rounds than the paper's is marked short below. Nothing else differs from
+# `paper`.
 # docs/profiles.md explains every key.
 extends: paper
-notebooks: [09_pfedla, 10_heatmaps, 15_claims, 17_protocols]
+notebooks: [09_pfedla, 10_heatmaps, 15_claims, 17_protocols, 18_published_row]
 
 personal:
   # FedBN is added below for CIFAR. The CNN has no BatchNorm for grey images, where it is FedAvg.

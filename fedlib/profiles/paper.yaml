@@ -24,6 +24,7 @@ oneshot:
     - {dataset: cifar100, model: [dla], m: 20, K: 12}
     - {dataset: emnist-digits, model: [vgg5, resnet50], m: 400, K: 250}
     - {dataset: emnist-letters, model: [vgg5, resnet50], m: 400, K: 200}
+  one_market: {dataset: cifar10, model: [densenet121], m: 200, K: 100, partitions: [noniid-lds]}
   timing:
     - {dataset: emnist-letters, model: [vgg5], m: 400, K: 200, partitions: [noniid-lk]}
     - {dataset: femnist, model: [resnet18], m: 3597, K: 100, partitions: [natural]}
@@ -118,6 +119,8 @@ personal:
           pfedla: {hyper_lr: 1.5}
           heurpfedla: {hyper_lr: 1.5}
           per-fedavg: {meta_lr: 0.03}
+          pfedhn: {hyper_lr: 0.03}
+          fedrep: {body_epochs: 5}
     cifar100:
       calibration: [210, 280, 350]
       dominances: [16, 24, 32, 64]
@@ -125,7 +128,10 @@ personal:
         dominance: 24
         tuned:
           pfedla: {hyper_lr: 1.5}
+          heurpfedla: {hyper_lr: 1.5}
           per-fedavg: {meta_lr: 0.03}
+          pfedhn: {hyper_lr: 0.00965}
+          fedrep: {body_epochs: 10}
       many: {dominance: 24}
 
 # This section is ours, not the paper's.

@@ -13,7 +13,8 @@ from pydantic import BaseModel
 
 from fedlib.cohort.devices import device_kind
 from fedlib.cohort.relay import run_together
-from fedlib.data import Dataset, load_dataset
+from fedlib.data import Dataset, outline
+from fedlib.data.sources.outlines import checksum
 from fedlib.plugins import PREFIX, is_plugin, load_plugin
 from fedlib.runs import sources
 from fedlib.runs.job import Job
@@ -70,8 +71,7 @@ def _plain(value: Any, definitions: list[Any], read_data: bool = True) -> Any:
 
     def plain(value: Any, name: object = None) -> Any:
         if name == "dataset" and isinstance(value, str | Path) and read_data:
-            dataset = load_dataset(value)
-            return [dataset.name, dataset.checksum]
+            return [outline(value).name, checksum(value)]
         if name in ("model", "loss"):
             names = value if isinstance(value, tuple) else [value]
             definitions.extend(load_plugin(each) for each in names if is_plugin(each))

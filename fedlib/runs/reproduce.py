@@ -28,6 +28,7 @@ def prepare(
     profile = read_profile(parameters.get("profile"))
     names = only or map(str, profile.get("notebooks") or ())
     notebooks = list(dict.fromkeys(map(find, names))) or all_notebooks()
+    needs_data = needs_data and "resume" not in parameters  # saved runs may need none
     try:
         if needs_data and (dataset := parameters.get("dataset", profile.get("dataset"))):
             load_dataset(str(dataset))

@@ -23,6 +23,8 @@ _FACTS = {  # images, those for training, an image's shape, and classes
     "femnist": (805_263, 724_737, _GREY, 62),
 }
 _WRITERS = 3_597  # FEMNIST's
+# Every form of CIFAR-10 is checked as it is read, and all are put in one order.
+_CHECKSUMS = {"cifar10": "08c4183d4fc851eac520edefc0e47f25fd34c261556bdae958d7f5c2af97ab86"}
 
 
 def outline(name: str | Path) -> Dataset:
@@ -30,6 +32,11 @@ def outline(name: str | Path) -> Dataset:
     if isinstance(name, str) and name in _FACTS:
         return _blank(name)
     return load_dataset(name)
+
+
+def checksum(name: str | Path) -> str:
+    """The real dataset's checksum. CIFAR-10's is known, so its saved runs open without it."""
+    return _CHECKSUMS.get(str(name)) or load_dataset(name).checksum
 
 
 @cache

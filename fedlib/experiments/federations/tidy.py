@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import spearmanr
 
-from fedlib.data import default_k, load_dataset, partition_label
+from fedlib.data import default_k, outline, partition_label
 from fedlib.errors import InputError
 from fedlib.experiments.federations.job import FederationCase, History, PersonalJob
 from fedlib.models import label
@@ -59,7 +59,7 @@ Summaries = Mapping[PersonalJob, History | Summary]
 
 def dataset_label(dataset: str) -> str:
     """A dataset's name as pFedLA's tables print it."""
-    return _AS_PUBLISHED.get(dataset) or load_dataset(dataset).name
+    return _AS_PUBLISHED.get(dataset) or outline(dataset).name
 
 
 def describe(job: PersonalJob, *settings: str) -> dict[str, Any]:
@@ -68,9 +68,7 @@ def describe(job: PersonalJob, *settings: str) -> dict[str, Any]:
     return {
         "dataset": dataset_label(case.dataset),
         "model": label(case.model),
-        "partition": partition_label(
-            case.partition, default_k(load_dataset(case.dataset)), case.alpha
-        ),
+        "partition": partition_label(case.partition, default_k(outline(case.dataset)), case.alpha),
         "clients": case.clients,
         "participation": case.participation,
         **{name: _settings(job)[name] for name in settings},

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedlib.data import default_k, load_dataset, partition_label
+from fedlib.data import default_k, outline, partition_label
 from fedlib.data.partitions import ALPHA
 from fedlib.experiments.markets.job import MarketJob
 from fedlib.experiments.markets.settings import PARTITIONS, FieldSetup, MarketProfile, MarketSetup
@@ -63,7 +63,7 @@ class MarketCase:
 
     def columns(self) -> dict[str, Any]:
         """The case in the published tables' words."""
-        data = load_dataset(self.dataset)
+        data = outline(self.dataset)
         # The paper calls FEMNIST's split by writer noniid-lds.
         by_writer = (self.dataset, self.partition) == ("femnist", "natural")
         scheme = "noniid-lds" if by_writer else self.partition

@@ -40,6 +40,7 @@ SETUPS = (
     "shared_start",
     "ensembles",
     "timing",
+    "one_market",
 )
 
 
@@ -174,6 +175,8 @@ class OneshotSection(Section):
     row, and the parameter `row` picks one by its place, counted from 1."""
     timing: tuple[MarketSetup, ...] = ()
     """The markets on which notebook 08 times selecting and predicting (Tables 2 to 4)."""
+    one_market: MarketSetup = MarketSetup(partitions=("noniid-lds",))
+    """The market that notebook 18 studies in depth. Only the first partition and seed are used."""
     enumeration: Enumeration = Enumeration()
     """The small markets in which notebook 06 ranks a team among all possible ones (Table 7)."""
     sweeps: Annotated[tuple[ClientSweep, ...], Field(min_length=1)]

@@ -10,6 +10,11 @@ titles:
   claims: Every check of those claims
   claims_by_setting: Every check, in each setting alone
   dedes_table6: "DeDES Table 6: the accuracy of each method's team"
+  dedes_row: "DeDES: one row of Table 6, on one market"
+  dedes_row_sizes: "DeDES: that market's accuracy against team size"
+  dedes_row_choices: "DeDES: its settings, reductions and clusterings on that market"
+  dedes_row_claims: "DeDES: what that market says of the claims"
+  dedes_row_runs: "DeDES: whether that market was trained by today's code"
   dedes_table1: "DeDES Table 1: who should represent a cluster"
   dedes_table2: "DeDES Table 2: the time to select a team"
   dedes_table3: "DeDES Table 3: the time of one prediction"
@@ -85,6 +90,8 @@ titles:
   coverage_field_training: "Coverage (ours): does it help to change local training?"
   coverage_votes: "Coverage (ours): every selector under every vote"
   coverage_gains: "Coverage (ours): what its team and its vote each gain"
+  coverage_row: "Coverage (ours): each vote on the market of that row"
+  coverage_row_errors: "Coverage (ours): the error of its class shares there"
   coverage_shares: "Coverage (ours): class shares read from a last layer"
   coverage_errors: "Coverage (ours): the error of those shares"
   your_method: "Your method: accuracy at the last round"
