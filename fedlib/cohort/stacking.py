@@ -172,7 +172,7 @@ class Stacked:
 
     def _join_dense_layers(self, program: Program) -> None:
         """Make one operation of each run of a DenseNet's layers."""
-        from fedlib.cohort.dense_block import DenseBlock, Unit  # Numba is slow to import
+        from fedlib.cohort.dense_block import DenseBlock  # Numba is slow to import
 
         for start in [node for node in program if self._kind(node) is nn.BatchNorm2d]:
             nodes = self._chain(start, _DENSE_LAYER)
@@ -180,10 +180,7 @@ class Stacked:
                 continue
             norm1, _, conv1, norm2, _, conv2, joined = nodes
             (source,) = program[start][1]
-            units = [
-                Unit(str(norm.target), self._layer(norm), str(conv.target), self._layer(conv))
-                for norm, conv in ((norm1, conv1), (norm2, conv2))
-            ]
+            units = [self._unit(norm1, conv1), self._unit(norm2, conv2)]
             covered = all(unit.covers(self._shapes[source]) for unit in units)
             if not covered or program[joined][1] != [conv2, source]:
                 continue
@@ -200,17 +197,16 @@ class Stacked:
         """Hand the dense blocks and the narrow convolutions to our own kernels for a card."""
         from fedlib.cohort import card_convolution  # Triton is not on every machine
         from fedlib.cohort.card_dense_block import CardDenseBlock
-        from fedlib.cohort.dense_block import DenseBlock, Unit
+        from fedlib.cohort.dense_block import DenseBlock
 
         for end, (block, inputs) in list(program.items()):
             if not isinstance(block, DenseBlock):
                 continue
             units = list(block.units)
+            # A DenseNet's transition begins with one more unit, which the block can run too.
             if nodes := self._chain(end, ({nn.BatchNorm2d}, _RELU, {nn.Conv2d})):
                 _, norm, _, conv = nodes
-                last = Unit(
-                    str(norm.target), self._layer(norm), str(conv.target), self._layer(conv)
-                )
+                last = self._unit(norm, conv)
                 if last.covers(self._shapes[end]):
                     for node in nodes[:-1]:
                         del program[node]
@@ -219,10 +215,13 @@ class Stacked:
         for node, (operation, inputs) in program.items():
             plain = getattr(operation, "func", None) is layers.convolution
             if plain and card_convolution.covers(layer := self._layer(node)):
-                program[node] = (
-                    partial(card_convolution.convolution, str(node.target), layer),
-                    inputs,
-                )
+                ours = partial(card_convolution.convolution, str(node.target), layer)
+                program[node] = ours, inputs
+
+    def _unit(self, norm: fx.Node, conv: fx.Node) -> Any:
+        from fedlib.cohort.dense_block import Unit
+
+        return Unit(str(norm.target), self._layer(norm), str(conv.target), self._layer(conv))
 
     def _halves(self, pool: fx.Node) -> bool:
         """Whether this max pooling is over 2 x 2 windows that neither overlap nor overhang."""
