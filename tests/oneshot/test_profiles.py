@@ -2,11 +2,9 @@
 
 from dataclasses import replace
 from functools import cache, partial
-from types import SimpleNamespace
 
 import pytest
 
-from fedlib.data.sources import LABELS
 from fedlib.experiments import papers
 from fedlib.experiments.markets import cases
 from fedlib.experiments.markets.settings import OneshotSection
@@ -22,11 +20,7 @@ COLUMNS = ["dataset", "model", "partition", "m", "K"]
 
 
 @pytest.fixture
-def paper(monkeypatch):
-    """The paper profile, with datasets that have a name and need no download."""
-    monkeypatch.setattr(
-        cases, "load_dataset", lambda name: SimpleNamespace(name=LABELS[name], classes=0)
-    )
+def paper():
     return load_profile("paper")
 
 

@@ -22,7 +22,7 @@ def test_every_notebook_takes_every_profile(name):
     for notebook in all_notebooks():
         assert notebook.parameters[:4] == ("profile", "dataset", "seeds", "out")
         resolved = notebook.listing({"profile": name}).profile
-        of_markets = notebook.name[:2] in {"02", "03", "04", "05", "06", "08", "11"}
+        of_markets = notebook.name[:2] in {"02", "03", "04", "05", "06", "08", "11", "18"}
         seeds = profile.seeds_of(profile.oneshot) if of_markets else profile.seeds
         assert resolved.seeds == seeds, notebook.name
         assert resolved.model_copy(update={"seeds": profile.seeds}) == profile
