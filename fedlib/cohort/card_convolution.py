@@ -21,12 +21,11 @@ _WIDEST = 64  # channels. A tile holds no more, and wider layers are left to PyT
 
 def covers(conv: nn.Conv2d) -> bool:
     """Whether the kernels can run this layer, and should."""
-    size, padding = conv.kernel_size[0], conv.padding[0]
+    size = conv.kernel_size[0]
     return (
         (conv.stride, conv.dilation, conv.groups) == ((1, 1), (1, 1), 1)
         and conv.kernel_size == (size, size)
         and conv.padding in ((0, 0), (size // 2, size // 2))
-        and isinstance(padding, int)
         and max(conv.in_channels, conv.out_channels) <= _WIDEST
     )
 
@@ -111,6 +110,7 @@ def _tiles(images: Tensor, pixels: int) -> tuple[tuple[int, int, int], dict[str,
 
 
 def _launch(kernel: Any, grid: Any, images: list[Tensor], *others: Any, **constants: Any) -> None:
+    """Run a kernel, with each of `images` described as `card_kernels.py` asks."""
     layouts = [(each.stride(0), each.stride(1), each.shape[2]) for each in images]
     group = math.gcd(4, *(number for layout in layouts for number in layout))
     described: list[Any] = []
@@ -122,12 +122,9 @@ def _launch(kernel: Any, grid: Any, images: list[Tensor], *others: Any, **consta
 
 def by_client(x: Tensor, channels: int) -> Tensor:
     """Stacked images as [clients, pixels, channels]. It is a view, if they are channels-last."""
-    return (
-        x.permute(0, 2, 3, 1)
-        .contiguous()
-        .view(-1, x.shape[1] // channels, channels)
-        .transpose(0, 1)
-    )
+    clients = x.shape[1] // channels
+    channels_last = x.permute(0, 2, 3, 1).contiguous()
+    return channels_last.view(-1, clients, channels).transpose(0, 1)
 
 
 def convolution(name: str, layer: nn.Conv2d, on: Pass, x: Tensor) -> Tensor:

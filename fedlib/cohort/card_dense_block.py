@@ -16,6 +16,8 @@ from fedlib.cohort.card_convolution import Convolution, add_through_statistics, 
 from fedlib.cohort.dense_block import Unit
 from fedlib.cohort.layers import Pass
 
+_MEAN, _SLOPE, _OFFSET, _VARIANCE = range(4)  # the rows of `_Channels.statistics`
+
 
 @dataclass(frozen=True)
 class CardDenseBlock:
@@ -75,7 +77,7 @@ class _Block(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         whole, dwhole = ctx.whole, torch.zeros_like(ctx.whole.values)
-        whole.statistics[:, 1:3] = 0  # in case this is not the first pass back
+        whole.start_gradient()
         dparameters: list[Tensor] = []
         if ctx.last:
             dparameters = ctx.last.backward(whole, dwhole, by_client(dout, ctx.last.outputs))
@@ -83,7 +85,7 @@ class _Block(torch.autograd.Function):
             dwhole.copy_(by_client(dout, dwhole.shape[2]))
         for first, second, known, middle, new in reversed(ctx.layers):
             dmiddle = torch.empty_like(middle.values)
-            middle.statistics[:, 1:3] = 0
+            middle.start_gradient()
             dnew = whole[new].completed(dwhole[..., new], first.pixels)
             of_second = second.backward(middle, dmiddle, dnew)
             middle.completed(dmiddle, first.pixels)
@@ -110,12 +112,17 @@ class _Channels:
     def measure(self, sums: Tensor, pixels: Tensor) -> None:
         """Find the mean and variance from partial sums of the values and of their squares."""
         mean, square = (sums.sum(1, dtype=torch.float64) / pixels[:, None, None]).unbind(1)
-        self.statistics[:, 0] = mean
-        self.statistics[:, 3] = square.addcmul(mean, mean, value=-1).clamp_(min=0)
+        self.statistics[:, _MEAN] = mean
+        self.statistics[:, _VARIANCE] = square.addcmul(mean, mean, value=-1).clamp_(min=0)
+
+    def start_gradient(self) -> None:
+        """Clear the slope and the offset, which an earlier backward pass may have filled."""
+        self.statistics[:, _SLOPE : _OFFSET + 1] = 0
 
     def completed(self, gradient: Tensor, pixels: Tensor) -> Tensor:
-        """Add that part to a gradient, in place, once every reader has given its share of it."""
-        add_through_statistics(gradient, self.values, pixels, self.statistics[:, :3].contiguous())
+        """Add the part through the statistics, in place, once every reader has given its share."""
+        terms = self.statistics[:, _MEAN : _OFFSET + 1].contiguous()
+        add_through_statistics(gradient, self.values, pixels, terms)
         return gradient
 
 
@@ -123,9 +130,8 @@ class _Step:
     """A cohort's unit, in one pass."""
 
     def __init__(self, unit: Unit, on: Pass, image: tuple[int, ...], pixels: Tensor) -> None:
-        keys = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
         self.gamma, self.beta, self.running_mean, self.running_variance, self.seen = (
-            on.tensors[f"{unit.norm_name}.{key}"] for key in keys
+            unit.norm_tensors(on)
         )
         weight = on.tensors[f"{unit.conv_name}.weight"]
         self.conv = Convolution(weight, weight.shape[-1] // 2, image)
@@ -136,7 +142,8 @@ class _Step:
     def forward(self, x: _Channels, y: _Channels) -> None:
         mean, variance = self.running_mean, self.running_variance
         if self.trains:
-            mean, variance, count = x.statistics[:, 0], x.statistics[:, 3], self.pixels[:, None]
+            mean, variance = x.statistics[:, _MEAN], x.statistics[:, _VARIANCE]
+            count = self.pixels[:, None]
             self.seen.add_(1)
             self.running_mean.lerp_(mean, self.layer.momentum)
             self.running_variance.lerp_(variance * count / (count - 1), self.layer.momentum)
@@ -152,9 +159,10 @@ class _Step:
         dbeta, moment = sums.sum(1).unbind(1)
         dgamma = moment * self.precision
         if self.trains:
-            share = self.norm[:, 1] / self.pixels[:, None]
-            x.statistics[:, 1].addcmul_(share * self.precision, dgamma, value=-1)
-            x.statistics[:, 2].addcmul_(share, dbeta, value=-1)
+            _, scale, _ = self.norm.unbind(1)
+            share = scale / self.pixels[:, None]
+            x.statistics[:, _SLOPE].addcmul_(share * self.precision, dgamma, value=-1)
+            x.statistics[:, _OFFSET].addcmul_(share, dbeta, value=-1)
         return [dgamma, dbeta, self.conv.weight_gradient(x.values, dy, self.pixels, self.norm)]
 
 

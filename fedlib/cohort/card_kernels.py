@@ -1,8 +1,9 @@
 """A cohort's convolutions on a card, written in Triton, PyTorch's language for GPU kernels.
 
 A convolution is a matrix product, [pixels, taps x channels] by [taps x channels, outputs]. A *tap*
-is one place in the kernel's window. The first matrix is never stored: each program gathers a tile
-of it, for one client, and can apply BatchNorm and ReLU on the way.
+is one place in the convolution's window. The card runs many copies of a kernel at once, which
+Triton calls *programs*. The first matrix is never stored: each program gathers a *tile*, or small
+rectangle, of it for one client, and can apply BatchNorm and ReLU on the way.
 
 Images come as (pointer, client stride, pixel stride, channels), with adjacent channels. The three
 numbers are given in groups of `GROUP` floats, so that the compiler knows to load a group at once.

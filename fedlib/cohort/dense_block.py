@@ -44,6 +44,11 @@ class Unit:
     conv_name: str
     conv: nn.Conv2d
 
+    def norm_tensors(self, on: Pass) -> list[Tensor]:
+        """The cohort's gamma, beta, running mean, running variance and count of batches seen."""
+        keys = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
+        return [on.tensors[f"{self.norm_name}.{key}"] for key in keys]
+
     def covers(self, shape: torch.Size) -> bool:
         """Whether the kernels can run it, given the shape of its input."""
         conv, size = self.conv, self.conv.kernel_size[0]
@@ -185,9 +190,8 @@ class _Step:
     """One client's unit, in one pass."""
 
     def __init__(self, unit: Unit, on: Pass, client: int) -> None:
-        keys = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
         self.gamma, self.beta, self.running_mean, self.running_variance, self.seen = (
-            on.tensors[f"{unit.norm_name}.{key}"][client] for key in keys
+            tensor[client] for tensor in unit.norm_tensors(on)
         )
         self.weight = on.tensors[f"{unit.conv_name}.weight"][client]
         self.layer, self.trains = unit.norm, on.trains(unit.norm)

@@ -15,7 +15,8 @@ from fedlib.experiments.markets.job import MarketJob
 from fedlib.oneshot.market import Market
 from fedlib.runs import store
 
-_DROPPED_BITS = 7  # of float16's 10 after the point, so a number moves by up to 1/16 of itself
+# A float16 has 10 bits after the point. Rounding away 7 moves a number by up to 1/16 of itself.
+_STEP = 2**7
 
 
 def pack(folder: Path) -> dict[str, bytes]:
@@ -44,9 +45,10 @@ def unpack(job: MarketJob, files: Mapping[str, bytes]) -> Market:
 
 
 def _rounded(log_probabilities: np.ndarray) -> np.ndarray:
-    """They are most of a market's size, and their last bits are noise that will not compress."""
-    bits = log_probabilities.view(np.uint16) + (1 << _DROPPED_BITS - 1)
-    rounded = (bits >> _DROPPED_BITS << _DROPPED_BITS).view(np.float16)
+    """Round away the last bits, which do not compress and would be most of a market's size."""
+    bits = log_probabilities.view(np.uint16)
+    nearest_multiple = (bits + _STEP // 2) // _STEP * _STEP
+    rounded = nearest_multiple.view(np.float16)
     # Rounding can tie a model's answer with its second choice. The answer must stay ahead.
     answer = log_probabilities.argmax(axis=-1, keepdims=True)
     is_other = np.arange(rounded.shape[-1]) != answer
