@@ -140,7 +140,8 @@ def _imports(path: Path, module: str, skipping: tuple[str, ...]) -> Iterator[tup
 @cache
 def _hash(source: bytes) -> str:
     """A hash that comments, docstrings and the wording of errors do not change."""
-    return hashlib.sha256(ast.dump(_parse(source)).encode()).hexdigest()
+    # As source again, since each version of Python prints the tree itself in another way.
+    return hashlib.sha256(ast.unparse(_parse(source)).encode()).hexdigest()
 
 
 @cache

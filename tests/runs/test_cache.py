@@ -1,3 +1,4 @@
+import hashlib
 import json
 
 import numpy as np
@@ -107,6 +108,11 @@ def test_only_the_code_that_it_reaches_changes_a_key(monkeypatch, file, edit, re
     monkeypatch.setitem(sources._SOURCES, path, sources._SOURCES[path] + edit)
     monkeypatch.setattr(sources, "reach", sources.reach.__wrapped__)
     assert (keys.key(job) != before) == retrains
+
+
+def test_code_is_hashed_as_plain_source_which_every_python_writes_alike():
+    source = b"def twice(x):  # a comment\n    return (2 *\n        x)\n"
+    assert sources._hash(source) == hashlib.sha256(b"def twice(x):\n    return 2 * x").hexdigest()
 
 
 def test_an_edit_under_a_live_kernel_is_refused_not_served_stale(monkeypatch):
