@@ -15,6 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.training import LARGE, seconds
 from fedlib.cohort import Network, Pool, predict, sgd, train
+from fedlib.cohort.precision import Precision
 from fedlib.models import build, label
 from fedlib.seeds import stream
 
@@ -30,11 +31,16 @@ def measure() -> list[dict[str, Any]]:
     return [row for name in LARGE for row in race(name)]
 
 
-def race(name: str) -> list[dict[str, Any]]:
+def with_batch(name: str) -> tuple[nn.Module, Tensor, Tensor]:
+    """A network, with random images and labels for it."""
     shape = (1, 28, 28) if name == "vgg5" else (3, 32, 32)
-    module = build(name, shape, 10, stream(0))
     x = torch.from_numpy(stream(0).standard_normal((BATCH, *shape), np.float32))
     y = torch.from_numpy(stream(1).integers(10, size=BATCH))
+    return build(name, shape, 10, stream(0)), x, y
+
+
+def race(name: str) -> list[dict[str, Any]]:
+    module, x, y = with_batch(name)
     torch.compiler.reset()
     sides = {
         "ours": ours(module, x, y),
@@ -63,8 +69,8 @@ def race(name: str) -> list[dict[str, Any]]:
     return rows
 
 
-def ours(module: nn.Module, x: Tensor, y: Tensor) -> Tasks:
-    net, pool = Network(module, x), Pool(x, y)
+def ours(module: nn.Module, x: Tensor, y: Tensor, precision: Precision = "float32") -> Tasks:
+    net, pool = Network(module, x, precision=precision), Pool(x, y)
     model, shards, step = net.flatten(module)[None], [np.arange(BATCH)], sgd(LR, MOMENTUM, DECAY)
     return {
         "training": lambda: train(net, model, pool, shards, [stream(0)], step, batch_size=BATCH),

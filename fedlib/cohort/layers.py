@@ -115,7 +115,7 @@ def batch_norm(name: str, layer: nn.BatchNorm2d, on: Pass, x: Tensor) -> Tensor:
     with torch.no_grad():
         area = x.shape[2] * x.shape[3]
         shares = on.batch.shares.T.repeat_interleave(layer.num_features, 1) / area
-        batch_mean = (x.sum((2, 3)) * shares).sum(0)
+        batch_mean = (x.sum((2, 3), dtype=mean.dtype) * shares).sum(0)  # x may be bfloat16
         batch_variance = ((x - batch_mean[:, None, None]).square_().sum((2, 3)) * shares).sum(0)
         mean.lerp_(batch_mean, layer.momentum)
         variance.lerp_(batch_variance / (1 - shares[0]), layer.momentum)  # Bessel's correction

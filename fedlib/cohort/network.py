@@ -16,6 +16,7 @@ from fedlib.cohort.graphs import Graphs
 from fedlib.cohort.layers import Pass
 from fedlib.cohort.layout import Layout
 from fedlib.cohort.losses import LocalBatch, Loss, Outputs, cross_entropy
+from fedlib.cohort.precision import Precision, check_precision, computing_in
 from fedlib.cohort.stacking import Stacked
 from fedlib.cohort.tracing import Unstackable
 from fedlib.errors import InputError
@@ -42,9 +43,10 @@ class Question(NamedTuple):
 
 
 class Network(Layout):
-    """A module with its flat layout, on the device and in the precision of `example`.
+    """A module with its flat layout, on the device and with the dtype of `example`.
 
     The module is stacked if it can be, and otherwise (or with `stack=False`) run client by client.
+    With `precision="bfloat16"`, its layers compute with shorter numbers: see `precision.py`.
 
     Attributes:
         stacked: Whether cohorts run as one network.
@@ -55,13 +57,24 @@ class Network(Layout):
         head: The name of the last linear layer that runs, or failing that the last layer.
     """
 
-    def __init__(self, module: nn.Module, example: Tensor, *, stack: bool = True) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        example: Tensor,
+        *,
+        stack: bool = True,
+        precision: Precision = "float32",
+    ) -> None:
+        check_precision(precision, example.device)
         super().__init__(module, example.device, example.dtype)
+        self.precision = precision
         # Noise, since a blank example could hide a difference between the two forms.
         noise = torch.randn(3, *example.shape[1:], generator=torch.Generator().manual_seed(0))
         probe = noise.to(example)
         self._inspect(probe)
-        self.signature = f"{self.template!r} {self.trainable} {probe.shape} {self.dtype}"
+        self.signature = (
+            f"{self.template!r} {self.trainable} {probe.shape} {self.dtype} {precision}"
+        )
         self._stacked: Stacked | None = None
         self.why_not_stacked = self._stack(probe) if stack else "it was not asked to be"
         self.threaded = self.fused
@@ -125,7 +138,7 @@ class Network(Layout):
         try:
             if any(key != owner for key, owner in self.owner.items()):
                 raise Unstackable("it ties weights")
-            stacked = Stacked(self.template, probe)
+            stacked = Stacked(self.template, probe, own_kernels=self.precision == "float32")
             if not probe.is_meta:
                 self._check_stacked_form(probe)
         except Exception as error:  # tracing runs the user's code, which may raise anything
@@ -168,6 +181,17 @@ class Network(Layout):
         generators: Sequence[torch.Generator] = (),
     ) -> Outputs:
         """What G models make of samples [G or 1, B, ...]. Given their `batch`, it trains."""
+        with computing_in(self.precision):
+            features, logits = self._outputs(tensors, x, batch, generators)
+        return Outputs(None if features is None else features.to(self.dtype), logits.to(self.dtype))
+
+    def _outputs(
+        self,
+        tensors: Mapping[str, Tensor],
+        x: Tensor,
+        batch: Batch | None,
+        generators: Sequence[torch.Generator],
+    ) -> Outputs:
         clients = len(tensors[self.trainable[0]])
         if self._stacked is not None:
             for_each = {

@@ -41,17 +41,19 @@ _SMALL = 12_000  # weights; below this, calling our own matrix product costs mor
 class Stacked:
     """A module's forward pass for a cohort: [G, B, ...] in, logits [G, classes, B] out.
 
+    Our own kernels compute only in float32. With `own_kernels=False`, PyTorch runs every layer.
+
     Attributes:
         fused: Whether its convolutions run in our own CPU kernels.
         in_dense_blocks: On a card, how many of a sample's activations lie inside dense blocks.
         draws: Whether training it draws random numbers.
     """
 
-    def __init__(self, module: nn.Module, example: Tensor) -> None:
+    def __init__(self, module: nn.Module, example: Tensor, own_kernels: bool = True) -> None:
         if example.ndim not in (2, 4):
             raise Unstackable("its input is neither images nor features")
         self._traced, self._shapes, self._in_place = trace(module, example)
-        fusable = example.dtype == torch.float32 and example.ndim == 4
+        fusable = own_kernels and example.dtype == torch.float32 and example.ndim == 4
         on_card = fusable and runs_triton(example.device)
         on_cpu = fusable and example.is_cpu and not on_card  # the tests run Triton on a CPU too
         self._pool_early(on_card)

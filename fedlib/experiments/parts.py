@@ -17,7 +17,7 @@ from fedlib.runs.profile import Key
 
 # Names of settings, parted by spaces.
 _DEALING = "samples least alpha"
-_TRAINING = f"{_DEALING} epochs batch_size lr momentum weight_decay loss test_images"
+_TRAINING = f"{_DEALING} epochs batch_size lr momentum weight_decay loss precision test_images"
 _SCHEDULE = "clients participation rounds epochs samples train"
 _DIRICHLET = {"iid-dq", "noniid-lds"}
 

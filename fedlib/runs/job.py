@@ -21,6 +21,9 @@ Other = TypeVar("Other")
 CHECKPOINT = "checkpoint"
 CHECKPOINT_SECONDS = 20.0
 INFERENCE = 0.3  # predicting a sample costs about this share of training on it
+# Marks a field that a job did not always have, and whose default is what the job did before. At
+# that default it is left out of the job's spec, so that runs saved earlier are still found.
+ADDED_LATER = {"added_later": True}
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from fedlib.data import Dataset, outline
 from fedlib.data.sources.outlines import checksum
 from fedlib.plugins import PREFIX, is_plugin, load_plugin
 from fedlib.runs import sources
-from fedlib.runs.job import Job
+from fedlib.runs.job import ADDED_LATER, Job
 
 
 def key(job: Job[Any], device: str | None = None) -> str:
@@ -83,8 +83,7 @@ def _plain(value: Any, definitions: list[Any], read_data: bool = True) -> Any:
         if isinstance(value, BaseModel):
             return [plain(type(value)), plain(dict(value))]
         if dataclasses.is_dataclass(value):
-            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-            return [plain(type(value)), plain(fields)]
+            return [plain(type(value)), plain(_stated_fields(value))]
         if isinstance(value, Mapping):
             return {str(label): plain(item, label) for label, item in value.items()}
         if isinstance(value, list | tuple):
@@ -92,3 +91,13 @@ def _plain(value: Any, definitions: list[Any], read_data: bool = True) -> Any:
         return value.item() if isinstance(value, np.generic) else value
 
     return plain(value)
+
+
+def _stated_fields(instance: Any) -> dict[str, Any]:
+    """A dataclass's fields, but for any that was `ADDED_LATER` and has its default."""
+    stated = {}
+    for field in dataclasses.fields(instance):
+        value = getattr(instance, field.name)
+        if not (field.metadata == ADDED_LATER and value == field.default):
+            stated[field.name] = value
+    return stated

@@ -254,3 +254,14 @@ def test_a_last_layer_without_a_bias_counts_as_having_zeros(tmp_path):
     audit = AuditJob(job)
     audit.run(Workspace.at(tmp_path / "audit", locate=lambda job: tmp_path / "market"))
     assert np.array_equal(audit.load(tmp_path / "audit").head_biases, np.zeros((2, 10)))
+
+
+def test_a_market_trains_in_bfloat16_and_its_uploads_are_tested_in_float32(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedlib.cohort.precision.has_bfloat16", lambda: True)
+    usual = run(replace(JOB, epochs=1), tmp_path / "usual")
+    short = run(replace(JOB, epochs=1, precision="bfloat16"), tmp_path / "short")
+    assert np.abs(short.loss_curves - usual.loss_curves).max() > 1e-4
+    np.testing.assert_allclose(short.loss_curves, usual.loss_curves, rtol=0.03)
+    for file, answers in zip(short.files, short.test.log_probabilities, strict=True):
+        of_file = outputs(load_file(file), short.test.indices)
+        np.testing.assert_allclose(answers, of_file, rtol=1e-3)  # they are kept as float16

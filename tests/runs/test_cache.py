@@ -1,5 +1,6 @@
 import hashlib
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -113,6 +114,12 @@ def test_only_the_code_that_it_reaches_changes_a_key(monkeypatch, file, edit, re
 def test_code_is_hashed_as_plain_source_which_every_python_writes_alike():
     source = b"def twice(x):  # a comment\n    return (2 *\n        x)\n"
     assert sources._hash(source) == hashlib.sha256(b"def twice(x):\n    return 2 * x").hexdigest()
+
+
+def test_a_field_that_was_added_later_changes_a_spec_only_when_it_is_set():
+    job = MarketJob("digits", 0, "homo", 4)
+    assert keys.spec(job) == "7bfd2cf97b92649dfd1d2b53"  # as it was before there was a precision
+    assert keys.spec(replace(job, precision="bfloat16")) != keys.spec(job)
 
 
 def test_an_edit_under_a_live_kernel_is_refused_not_served_stale(monkeypatch):

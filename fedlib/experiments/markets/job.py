@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from fedlib.cohort import Loss, Network, Pool, cohort_size, evaluate, predict
+from fedlib.cohort.precision import Precision
 from fedlib.data import Dataset, Split, as_dealt, class_counts, load_dataset, outline, partition
 from fedlib.data.partitions import ALPHA
 from fedlib.errors import InputError, choose
@@ -21,7 +22,7 @@ from fedlib.models import build, named_layers
 from fedlib.oneshot.training import among, last_layer, layer_columns, random_columns, train_clients
 from fedlib.plugins import load_plugin, short_name
 from fedlib.runs import store
-from fedlib.runs.job import INFERENCE, Cost, Job, Memory, Workspace
+from fedlib.runs.job import ADDED_LATER, INFERENCE, Cost, Job, Memory, Workspace
 from fedlib.seeds import stream, torch_stream
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ class MarketJob(Job["Market"]):
     alpha: float = ALPHA  # the Dirichlet partitions' concentration
     loss: str | Loss | None = None  # a plug-in's name or a function; by default cross-entropy
     official_test: bool = False  # deal only the training part, and test on the test part, if any
+    precision: Precision = field(default="float32", metadata=ADDED_LATER)  # of training alone
 
     def __post_init__(self) -> None:
         names = (self.model,) if isinstance(self.model, str) else tuple(self.model)
@@ -255,8 +257,11 @@ class MarketJob(Job["Market"]):
             work.checkpoint(lambda: state | {"unfinished": (clients.tolist(), so_far())})
             work.progress(fraction)
 
+        learner = net  # `net` still tests the uploads, so that their files give the same answers
+        if self.precision != net.precision:
+            learner = Network(self._initial(name, 0), pool.x[:2], precision=self.precision)
         best = train_clients(
-            work.share(net),
+            work.share(learner),
             torch.stack([net.flatten(self._initial(name, c)) for c in clients]).to(work.device),
             pool,
             training,

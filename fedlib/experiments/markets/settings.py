@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from fedlib.cohort.precision import Precision
 from fedlib.data.partitions import ALPHA, SCHEMES
 from fedlib.errors import InputError, choose
 from fedlib.models import label
@@ -95,6 +96,9 @@ class MarketTraining(Section):
     uneven."""
     loss: Annotated[str, AfterValidator(_loadable)] | None = None
     """A training loss of your own, as `file.py:function`. `null` is cross-entropy."""
+    precision: Precision = "float32"
+    """The kind of number that the layers compute with while a client trains. `bfloat16` is
+    shorter, and trains [the large networks faster](performance.md#shorter-numbers) on some CPUs."""
 
 
 class MarketSetup(Section):
