@@ -208,8 +208,8 @@ def test_an_order_is_correlated_with_the_papers_only_among_three_methods(tmp_pat
     def as_if_on_digits(id, published=papers.published):
         return published(id).replace({"dataset": {"FashionMNIST": "Digits"}})
 
-    def order(*methods):
-        given = {"clients": 10, "parts": "few", "partitions": "split1", "seeds": 1}
+    def order(*methods, **changes):
+        given = {"clients": 10, "parts": "few", "partitions": "split1", "seeds": 1} | changes
         Session(find("09"), out=tmp_path, methods=["local", *methods], **given).run()
         return pd.read_csv(tmp_path / "tables" / "pfedla_main_order.csv").value.item()
 
@@ -220,3 +220,8 @@ def test_an_order_is_correlated_with_the_papers_only_among_three_methods(tmp_pat
     ours = final.query("metric == 'accuracy_pct'").set_index("method").value
     rising = ["FedAvg", "FedRep", "pFedLA"]  # in the paper's Table 1
     assert correlation == pytest.approx(spearmanr(ours[rising], [1, 2, 3]).statistic)
+
+    # The second seed lacks FedRep, so it ranks fewer methods, and gets no row.
+    uneven = tmp_path / "uneven.yaml"
+    uneven.write_text("extends: smoke\npersonal: {few: {one_seed: [fedrep]}}\n")
+    assert order("pfedla", "fedavg", "fedrep", profile=str(uneven), seeds=2) == correlation
