@@ -223,5 +223,5 @@ def test_an_order_is_correlated_with_the_papers_only_among_three_methods(tmp_pat
 
     # The second seed lacks FedRep, so it ranks fewer methods, and gets no row.
     uneven = tmp_path / "uneven.yaml"
-    uneven.write_text("extends: smoke\npersonal: {few: {one_seed: [fedrep]}}\n")
-    assert order("pfedla", "fedavg", "fedrep", profile=str(uneven), seeds=2) == correlation
+    uneven.write_text("extends: smoke\nseeds: [0, 1]\npersonal: {few: {one_seed: [fedrep]}}\n")
+    assert order("pfedla", "fedavg", "fedrep", profile=str(uneven), seeds=None) == correlation
