@@ -15,7 +15,7 @@ Precision = Literal["float32", "bfloat16"]
 
 
 def check_precision(precision: Precision, device: torch.device) -> None:
-    """Refuse bfloat16 where it would be slower than float32, or has never been tested."""
+    """Refuse bfloat16 on a GPU, where it is untested, and on a CPU that would imitate it."""
     if precision not in get_args(Precision):
         raise unknown("precision", precision, get_args(Precision))
     if precision == "float32":

@@ -94,7 +94,7 @@ def _plain(value: Any, definitions: list[Any], read_data: bool = True) -> Any:
 
 
 def _stated_fields(instance: Any) -> dict[str, Any]:
-    """A dataclass's fields, but for any that was `ADDED_LATER` and has its default."""
+    """A dataclass's fields. One that was `ADDED_LATER` is left out while it has its default."""
     stated = {}
     for field in dataclasses.fields(instance):
         value = getattr(instance, field.name)

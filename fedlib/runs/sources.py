@@ -140,7 +140,7 @@ def _imports(path: Path, module: str, skipping: tuple[str, ...]) -> Iterator[tup
 @cache
 def _hash(source: bytes) -> str:
     """A hash that comments, docstrings and the wording of errors do not change."""
-    # As source again, since each version of Python prints the tree itself in another way.
+    # The tree is written back as source, because `ast.dump` differs between versions of Python.
     return hashlib.sha256(ast.unparse(_parse(source)).encode()).hexdigest()
 
 

@@ -257,7 +257,8 @@ class MarketJob(Job["Market"]):
             work.checkpoint(lambda: state | {"unfinished": (clients.tolist(), so_far())})
             work.progress(fraction)
 
-        learner = net  # `net` still tests the uploads, so that their files give the same answers
+        # The uploads are tested by `net`, in float32, as a user of their files would run them.
+        learner = net
         if self.precision != net.precision:
             learner = Network(self._initial(name, 0), pool.x[:2], precision=self.precision)
         best = train_clients(
