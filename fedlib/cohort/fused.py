@@ -18,7 +18,9 @@ from fedlib.cohort import kernels, tiles
 from fedlib.cohort.layers import Pass
 
 # Larger layers are faster in PyTorch's own convolution, oneDNN, which works on them in blocks.
-_MOST_WEIGHTS = 2**16
+# Without BatchNorm the gradient visits only one patch in four, which keeps us ahead for longer.
+_MOST_WEIGHTS = 2**18
+_MOST_WEIGHTS_WITH_NORM = 2**16
 _MOST_PIXELS = 2**18
 _REMEDY = "Pass float32 samples of the shape that the network was made for."
 _TALLEST = 7  # lines in a patch: each takes a register, and there are few
@@ -36,11 +38,12 @@ class Block:
     def covers(self, shape: torch.Size) -> bool:
         """Whether the kernels can run it, given the shape of the convolution's output."""
         conv, height, width = self.conv, shape[2], shape[3]
+        most_weights = _MOST_WEIGHTS if self.norm is None else _MOST_WEIGHTS_WITH_NORM
         return (
             (conv.stride, conv.dilation, conv.groups) == ((1, 1), (1, 1), 1)
             and not isinstance(conv.padding, str)
             and conv.kernel_size[0] <= _TALLEST
-            and conv.weight.numel() <= _MOST_WEIGHTS
+            and conv.weight.numel() <= most_weights
             and conv.in_channels * height * width <= _MOST_PIXELS
             # Pooling drops an odd last line, which would still count in the batch's statistics.
             and (self.norm is None or height % 2 == width % 2 == 0)

@@ -50,7 +50,7 @@ class Network(Layout):
 
     Attributes:
         stacked: Whether cohorts run as one network.
-        fused: Whether its convolutions run in our own CPU kernels.
+        fused: Whether all of its convolutions run in our own CPU kernels.
         threaded: Whether threads may each take some of a cohort's clients.
         why_not_stacked: The reason if they do not.
         signature: Equal for networks whose clients can share a cohort.

@@ -44,7 +44,7 @@ class Stacked:
     Our own kernels compute only in float32. With `own_kernels=False`, PyTorch runs every layer.
 
     Attributes:
-        fused: Whether its convolutions run in our own CPU kernels.
+        fused: Whether all of its convolutions run in our own CPU kernels.
         in_dense_blocks: On a card, how many of a sample's activations lie inside dense blocks.
         draws: Whether training it draws random numbers.
     """
@@ -62,7 +62,9 @@ class Stacked:
         program = {node: self._translate(node) for node in body if node in self._shapes}
         self.draws = any(self._kind(node) is nn.Dropout for node in program)
         self._blocks = self._fuse(program) if on_cpu else set()
-        self.fused = bool(self._blocks)
+        self.fused = bool(self._blocks) and nn.Conv2d not in map(self._kind, program)
+        if self.fused:
+            self._use_own_product(program)
         if on_cpu or on_card:
             self._join_dense_layers(program)
         self.in_dense_blocks = 0
@@ -81,7 +83,7 @@ class Stacked:
     def __call__(self, on: layers.Pass, x: Tensor) -> Tensor:
         if not self._shares_input:
             x = x.expand(on.clients, *x.shape[1:])
-        values = {self._input: x if self.fused else layers.enter(x)}
+        values = {self._input: x if self._blocks else layers.enter(x)}
         for node, (operation, inputs) in self._program.items():
             operands = [values[used] for used in inputs]
             if node not in self._blocks and operation is not layers.flatten:
@@ -143,8 +145,11 @@ class Stacked:
         return None
 
     def _fuse(self, program: Program) -> set[fx.Node]:
-        """Make a block of every convolution or of none, since their layouts differ."""
-        from fedlib.cohort.fused import Block, linear  # Numba is slow to import
+        """Make blocks of the convolutions, up to the first that cannot be one.
+
+        PyTorch runs the rest, since it has another layout and each change of layout takes a copy.
+        """
+        from fedlib.cohort.fused import Block  # Numba is slow to import
 
         chains = []
         for conv in (node for node in program if self._kind(node) is nn.Conv2d):
@@ -152,25 +157,26 @@ class Stacked:
             pool = self._follower(norm or conv, _MAX_POOL)
             relu = self._follower(pool, _RELU)
             if not (pool and relu and self._halves(pool)):
-                return set()
+                break
             block = Block(str(conv.target), self._layer(conv))
             if norm:
                 block = Block(block.name, block.conv, str(norm.target), self._layer(norm))
             if not block.covers(self._shapes[conv]):
-                return set()
+                break
             chains.append((block, conv, norm, pool, relu))
         for block, conv, norm, pool, relu in chains:
             program[relu] = block, program[conv][1]
             for node in filter(None, (conv, norm, pool)):
                 del program[node]
-        for node, (_, inputs) in program.items():
-            if (
-                chains
-                and self._kind(node) is nn.Linear
-                and self._layer(node).weight.numel() > _SMALL
-            ):
-                program[node] = partial(linear, str(node.target)), inputs
         return {relu for *_, relu in chains}
+
+    def _use_own_product(self, program: Program) -> None:
+        """Hand the larger linear layers to our own matrix product."""
+        from fedlib.cohort.fused import linear
+
+        for node, (_, inputs) in program.items():
+            if self._kind(node) is nn.Linear and self._layer(node).weight.numel() > _SMALL:
+                program[node] = partial(linear, str(node.target)), inputs
 
     def _join_dense_layers(self, program: Program) -> None:
         """Make one operation of each run of a DenseNet's layers."""

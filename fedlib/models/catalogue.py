@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from fedlib.errors import InputError, choose
-from fedlib.models import densenet, dla, lenet, mlp, resnet, vgg
+from fedlib.models import densenet, dla, lenet, mlp, resnet, vgg, wide_cnn
 from fedlib.plugins import broken, is_plugin, load_plugin, short_name
 from fedlib.seeds import drawing_from, torch_stream
 
@@ -33,6 +33,9 @@ _CATALOGUE = {
     "cnn": Architecture("CNN", lenet.cnn, _LENET, 4),
     "lenet": Architecture("LeNet", lenet.lenet, _LENET, 4),
     "lenet-plain": Architecture("Plain LeNet", lenet.lenet_plain, _LENET, 4),
+    "cnn-wide": Architecture(
+        "Wide CNN", wide_cnn.wide_cnn, {"layer_1": "conv1", "last_layer": "linear"}, 4
+    ),
     "vgg-small": Architecture("Small VGG", vgg.vgg_small, _SPINAL, 4),
     "vgg5": Architecture("VGG-5 (Spinal FC)", vgg.vgg5, _SPINAL, 16),
     "resnet18": Architecture("ResNet-18", resnet.resnet18, _DEEP, 1),

@@ -116,6 +116,17 @@ def test_the_small_networks_are_fused_and_train_as_the_plain_loop_does(name, sha
     close(cohort.predict(net, trained, pool.x), cohort.predict(plain, trained, pool.x))
 
 
+def test_blocks_lead_into_a_convolution_that_pytorch_runs(monkeypatch):
+    net, rows, pool = federation("cnn-wide", (3, 18, 20))
+    plain, _, _ = federation("cnn-wide", (3, 18, 20), stack=False)
+    ran, run = set(), Block.__call__
+    monkeypatch.setattr(Block, "__call__", lambda self, *a: ran.add(self.name) or run(self, *a))
+    trained = train(net, rows, pool)
+    assert ran == {"conv1", "conv2"} and not net.fused
+    torch.testing.assert_close(trained, train(plain, rows, pool), atol=2e-4, rtol=0)
+    close(cohort.predict(net, trained, pool.x), cohort.predict(plain, trained, pool.x))
+
+
 @pytest.mark.parametrize(("name", "shape"), NETWORKS[::2])
 @pytest.mark.parametrize("where", ["weight", "pixel"])
 def test_one_nan_reaches_the_divergence_check_of_its_client_alone(name, shape, where):

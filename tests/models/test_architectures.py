@@ -44,6 +44,7 @@ def test_flops_by_hand_and_without_side_effects():
 @pytest.mark.parametrize(
     ("name", "shape", "classes", "count", "features"),
     [
+        ("cnn-wide", COLOUR, 10, 128 * 28 + 2 * 128 * 1153 + 2049 * 10, 2048),
         ("vgg5", GREY, 26, 3_624_640 + 513 * 26, 512),
         ("resnet18", COLOUR, 10, 11_173_962 + 2 * (64 * 64 * 9 + 128), 512),  # one block more
         ("resnet50", COLOUR, 10, 23_520_842, 2048),
