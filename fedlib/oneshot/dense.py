@@ -17,6 +17,7 @@ from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from fedlib.oneshot.augmentation import augment
 from fedlib.seeds import drawing_from
 from fedlib.validation import Count, Positive, Rate, check_fields
 
@@ -162,21 +163,6 @@ def boundary_loss(teacher: Tensor, student: Tensor) -> Tensor:
     """Rewards images on which the student still predicts another class than the teacher."""
     disagree = teacher.argmax(dim=1) != student.argmax(dim=1)
     return -(divergence(teacher, student) * disagree).mean()
-
-
-def augment(images: Tensor, padding: int, generator: torch.Generator) -> Tensor:
-    """Crop each image at random from its zero-padded self, and mirror it with probability 1/2."""
-    n, channels, height, width = images.shape
-    device = images.device
-    top, left = torch.randint(2 * padding + 1, (2, n, 1), generator=generator, device=device)
-    mirror = torch.rand(n, 1, generator=generator, device=device) < 0.5
-    rows = top + torch.arange(height, device=device)
-    columns = left + torch.arange(width, device=device)
-    columns = torch.where(mirror, columns.flip(1), columns)
-    # For each pixel of a crop, its position in the padded image, counted row by row.
-    source = rows[:, :, None] * (width + 2 * padding) + columns[:, None, :]
-    padded = F.pad(images, [padding] * 4).flatten(2)
-    return padded.gather(2, source.view(n, 1, -1).expand(-1, channels, -1)).view_as(images)
 
 
 class Synthetic(NamedTuple):

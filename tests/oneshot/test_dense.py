@@ -18,12 +18,12 @@ from fedlib.experiments.papers import published
 from fedlib.experiments.profile import load_profile
 from fedlib.models import build, label
 from fedlib.models.resnet import resnet50
+from fedlib.oneshot.augmentation import augment
 from fedlib.oneshot.dense import (
     Dense,
     Generator,
     Recipe,
     Teacher,
-    augment,
     boundary_loss,
     divergence,
 )
