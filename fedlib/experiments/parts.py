@@ -156,11 +156,11 @@ def _one_market(profile: Profile) -> list[Part]:
     return [replace(part, reads=_without(part.reads, "checkpoints"))]
 
 
-def _field(profile: Profile) -> list[Part]:
-    if not profile.coverage.field:
+def _field(profile: Profile, name: str = "field") -> list[Part]:
+    if not getattr(profile.coverage, name):
         return []
     ignores = dict.fromkeys(("m", "K", "model", "alpha", "partitions"), "it is set up as published")
-    return [Part(_keys("coverage", "field"), ignores)]
+    return [Part(_keys("coverage", name), ignores)]
 
 
 def _dense(profile: Profile) -> list[Part]:
@@ -300,6 +300,7 @@ _SECTIONS: dict[str, Callable[[Profile], list[Part]]] = {
     "plug-ins.main": _plug_in_markets,
     "oneshot.coverage": _coverage,
     "coverage.field": _field,
+    "coverage.other_data": partial(_field, name="other_data"),
     "dense": _dense,
     "privacy": _privacy,
     "protocols": _protocols,

@@ -42,7 +42,7 @@ PLACES: dict[str, dict[str, tuple[str, ...]]] = {
         "model": _MARKETS,
         "partitions": _MARKETS,
     },
-    "coverage": {"epochs": ("field.training",), "test_images": ("field.training",)},
+    "coverage": dict.fromkeys(("epochs", "test_images"), ("field.training", "other_data.training")),
     "dense": {**_IN_TRAINING, **dict.fromkeys(vars(Recipe()), ("recipe",))},
     "privacy": dict.fromkeys(Watermark.model_fields, ("watermark",)),
     "protocols": {},
@@ -174,15 +174,21 @@ def keys_of(name: str, settings: Mapping[str, Any], subjects: Collection[str]) -
     keys: list[Key] = []
     for section in subjects:
         for place in PLACES[section].get(name, [_THE_SECTION_ITSELF]):
-            holder: Key = (section,)
-            if place != _THE_SECTION_ITSELF:
-                holder = (section, *place.split("."))
-            found = value_at(settings, holder)
-            if isinstance(found, tuple):  # the rows of a table
-                keys += [(*holder, row, name) for row in range(len(found))]
-            elif found and name in found:
-                keys.append((*holder, name))
+            for holder in _holders(settings, section, place):
+                if name in (value_at(settings, holder) or {}):
+                    keys.append((*holder, name))
     return keys
+
+
+def _holders(settings: Mapping[str, Any], section: str, place: str) -> list[Key]:
+    """The keys of a place in a section. If it lies in a list of setups, each setup has one."""
+    if place == _THE_SECTION_ITSELF:
+        return [(section,)]
+    first, *rest = place.split(".")
+    found = value_at(settings, (section, first))
+    if isinstance(found, tuple):
+        return [(section, first, row, *rest) for row in range(len(found))]
+    return [(section, first, *rest)]
 
 
 def hidden_by(key: Key, settings: Mapping[str, Any], dataset: str | None = None) -> list[Key]:

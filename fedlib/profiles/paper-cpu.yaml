@@ -1,9 +1,20 @@
-# The part of the published experiments that 2 cores can finish: most of pFedLA's, and one row of
-# DeDES's. A run with fewer rounds than the paper's is marked short below. Nothing else differs from
-# `paper`.
+# The part of the published experiments that 2 cores can finish: most of pFedLA's, one row of
+# DeDES's, and our own Coverage on other data. A run with less training than in `paper` is marked
+# short below. Nothing else differs.
 # docs/profiles.md explains every key.
 extends: paper
-notebooks: [09_pfedla, 10_heatmaps, 15_claims, 17_protocols, 18_published_row]
+notebooks: [09_pfedla, 10_heatmaps, 15_claims, 17_protocols, 18_published_row, 19_other_data]
+
+coverage:
+  other_data:
+    # Short: a fifth of the epochs. Batches a quarter as large keep most of the steps.
+    - dataset: cifar10
+      model: [cnn-wide]
+      shared_start: true
+      alphas: [0.05, 0.1, 0.3]
+      seed_count: 5
+      training: {epochs: 20, batch_size: 32, lr: 0.01, weight_decay: 0, least: 10,
+                 loss: "fedlib.oneshot.augmentation:augmented_loss"}
 
 personal:
   # FedBN is added below for CIFAR. The CNN has no BatchNorm for grey images, where it is FedAvg.

@@ -42,6 +42,15 @@ privacy: {m: 20, l1: [1.0e-5, 1.0e-4, 1.0e-3], l2: [0.002, 0.01, 0.05]}
 coverage:
   K: [3, 5, 10, 20, 50]
   field: {m: 10, training: {batch_size: 64, lr: 0.01, least: 10}}
+  other_data:
+    # These values are those of Co-Boosting's code. docs/coverage.md says what still differs.
+    - dataset: cifar10
+      model: [cnn-wide]
+      shared_start: true
+      alphas: [0.05, 0.1, 0.3]
+      seed_count: 5
+      training: {epochs: 100, batch_size: 128, lr: 0.01, weight_decay: 0, least: 10,
+                 loss: "fedlib.oneshot.augmentation:augmented_loss"}
 
 personal:
   dataset: [emnist-digits, fashion-mnist, cifar10, cifar100]

@@ -32,6 +32,10 @@ coverage:
   field:
     alphas: [0.1, 0.5]
     training: {epochs: 6, batch_size: 16, lr: 0.03, least: 10, samples: 200, test_images: 500}
+  other_data:
+    - dataset: digits
+      alphas: [0.1, 0.5]
+      training: {epochs: 20, batch_size: 16, lr: 0.02, least: 10}
 
 personal:
   # The `tuned` blocks are the winners in results/studies/pfedla-tuning-quick.csv.

@@ -33,6 +33,8 @@ privacy:
 coverage:
   K: [2, 3, 5]
   field: {m: 4, alphas: [0.1, 0.5], training: {epochs: 3, batch_size: 8, lr: 0.02, samples: 80, test_images: 150}}
+  other_data:
+    - {m: 4, alphas: [0.1, 0.5], training: {epochs: 3, batch_size: 8, lr: 0.02, samples: 80, test_images: 150}}
 
 personal:
   batch_size: 8

@@ -130,15 +130,20 @@ def oracle_job(profile: MarketProfile, case: MarketCase) -> MarketJob:
     )
 
 
-def field_job(profile: MarketProfile, alpha: float, seed: int, **changes: Any) -> MarketJob:
-    """A market as other one-shot papers make it, from the dataset's own training and test parts."""
-    field = profile.coverage.field or FieldSetup()
-    fields: dict[str, Any] = field.training.model_dump()
-    fields.update(
-        alpha=alpha, model="lenet-plain", official_test=True, probabilities=True, checkpoints=False
-    )
+def field_job(
+    profile: MarketProfile,
+    alpha: float,
+    seed: int,
+    setup: FieldSetup | None = None,
+    **changes: Any,
+) -> MarketJob:
+    """A market as other one-shot papers make it. The `setup` is by default `coverage.field`."""
+    setup = setup or profile.coverage.field or FieldSetup()
+    fields: dict[str, Any] = setup.training.model_dump()
+    fields.update(alpha=alpha, model=setup.model, shared_start=setup.shared_start)
+    fields.update(official_test=True, probabilities=True, checkpoints=False)
     fields.update(changes)
-    return MarketJob(profile.dataset, seed, "noniid-lds", field.m, **fields)
+    return MarketJob(setup.dataset or profile.dataset, seed, "noniid-lds", setup.m, **fields)
 
 
 def layer_names(model: tuple[str, ...]) -> list[str]:

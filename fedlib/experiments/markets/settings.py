@@ -87,7 +87,7 @@ class MarketTraining(Section):
     DeDES's settings and DENSE's learning curve use that set."""
     probabilities: bool = False
     """Whether to keep each model's class probabilities as well as its answers. Every vote but
-    DeDES's needs them, so the markets of `oneshot.main` and `coverage.field` always keep them."""
+    DeDES's needs them, so the markets of `oneshot.main` and `coverage` always keep them."""
     checkpoints: bool = True
     """Whether to keep each model's weights in a file. `false` saves disk, and keeps only the
     answers and the layers that selection reads. Notebooks 07 and 12 always keep the files."""
@@ -287,9 +287,15 @@ class OneshotSection(Section):
 
 
 class FieldSetup(Section):
-    """The setting in which other one-shot papers report: a LeNet without BatchNorm, the partition
-    `noniid-lds`, the dataset's own test images, and every client in the team."""
+    """The setting in which other one-shot papers report: the partition `noniid-lds`, the dataset's
+    own test images, and every client in the team."""
 
+    dataset: str | None = None
+    """The dataset. `null` takes the one at the top of the profile."""
+    model: Models = ("lenet-plain",)
+    """The clients' architecture. If you list several, the clients take them in turn."""
+    shared_start: bool = False
+    """Whether all clients start from one initial model, instead of one each."""
     m: Annotated[int, Field(ge=2)] = 10
     """The number of clients."""
     alphas: Annotated[tuple[Positive, ...], Field(min_length=1)] = (0.1, 0.3, 0.5)
@@ -302,11 +308,14 @@ class FieldSetup(Section):
 
 
 class CoverageSection(Section):
-    """Notebook 11, which compares our own method, Coverage, with DeDES."""
+    """Our own method, Coverage. Notebook 11 compares it with DeDES, and notebook 19 tries it on
+    data that it was not fitted to."""
 
     field: FieldSetup | None = None
     """Further markets, for setting Coverage beside other papers' published results. `null` leaves
     them out."""
+    other_data: tuple[FieldSetup, ...] = ()
+    """The markets of notebook 19, with a setup for each dataset."""
     K: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (3, 5, 10, 20, 50)
     """The team sizes to try on the markets of `oneshot.main`. A size above the number of models
     means all of them."""
@@ -320,4 +329,4 @@ class MarketProfile(BaseProfile):
     oneshot: OneshotSection
     """DeDES's experiments, in notebooks 01 to 06 and 08."""
     coverage: CoverageSection
-    """Our own way to pick a team, in notebook 11."""
+    """Our own way to pick a team, in notebooks 11 and 19."""
