@@ -78,7 +78,7 @@ personal:
     evaluations: 60
     tuned:
       pfedla: {hyper_lr: 1.5}
-      heurpfedla: {hyper_lr: 1.5}
+      heurpfedla: {hyper_lr: 0.06}
       fedavg-ft: {finetune: 0.5}
       per-fedavg: {meta_lr: 0.03}
       pfedhn: {hyper_lr: 0.00965}
@@ -93,7 +93,7 @@ personal:
     # each weight is then a tenth as large, and so is the gradient of its logit.
     tuned:
       pfedla: {hyper_lr: 15.0}
-      heurpfedla: {hyper_lr: 15.0}
+      heurpfedla: {hyper_lr: 0.6}
       pfedla-topm: {hyper_lr: 1.5}
       pfedla-uploads: {hyper_lr: 1.5}
       fedavg-ft: {finetune: 0.5}

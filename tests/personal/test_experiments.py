@@ -232,7 +232,7 @@ def test_unpublished_settings_are_those_that_four_trials_at_the_published_rate_c
     reported = final[final.method.isin(tuned)].replace("EMNIST sample", "EMNIST Digits sample")
     untuned = {*zip(reported.dataset, reported.method.map(tuned), strict=True)}
     untuned -= {*zip(trials.dataset, trials.method, strict=True)}
-    assert untuned == {("FashionMNIST", "heurpfedla")}  # which takes pFedLA's rate
+    assert not untuned
 
 
 @pytest.mark.parametrize(
