@@ -31,6 +31,7 @@ class Calibration(NamedTuple):
 
 
 FROZEN = Calibration()
+POWER_LAW = (3.1, 0.36)  # the power of the energy, and the weight of the bias
 
 
 def estimate_shares(weights: Any, biases: Any = None) -> Tensor:
@@ -40,6 +41,16 @@ def estimate_shares(weights: Any, biases: Any = None) -> Tensor:
     change its estimate.
     """
     return shares_from_signals(*signals(weights, biases), FROZEN)
+
+
+def power_law_shares(weights: Any, biases: Any = None) -> Tensor:
+    """A variant of `estimate_shares`, fitted to clients who have thousands of samples.
+
+    There the energy grows ever more slowly with a class's count, so the share must not level off.
+    """
+    energy, offset = signals(weights, biases)
+    power, bias_weight = POWER_LAW
+    return (power * energy.log() + bias_weight * offset).softmax(dim=1)
 
 
 @torch.no_grad()

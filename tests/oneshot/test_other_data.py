@@ -31,11 +31,12 @@ def test_each_dataset_has_its_own_network_training_and_seeds(tmp_path):
 
 
 def test_the_short_run_differs_from_papers_only_in_epochs_and_batch():
-    ((short,), (full,)) = (
-        load_profile(name).coverage.other_data for name in ("paper-cpu", "paper")
-    )
-    longer = short.training.model_copy(update={"epochs": 100, "batch_size": 128})
-    assert short.model_copy(update={"training": longer}) == full
+    shorts, fulls = (load_profile(name).coverage.other_data for name in ("paper-cpu", "paper"))
+    changes = {"cifar10": {"epochs": 100, "batch_size": 128}, "mnist": {"epochs": 200}}
+    assert [short.dataset for short in shorts] == list(changes)
+    for short, full in zip(shorts, fulls, strict=True):
+        longer = short.training.model_copy(update=changes[short.dataset])
+        assert short.model_copy(update={"training": longer}) == full
 
 
 def test_a_gain_is_a_difference_within_one_market(tmp_path, monkeypatch):
@@ -45,10 +46,18 @@ def test_a_gain_is_a_difference_within_one_market(tmp_path, monkeypatch):
         pd.read_csv(tmp_path / f"tables/{id}.csv").set_index(["alpha", "seed", "method"]).value
         for id in ("coverage_other", "coverage_other_gains")
     )
-    assert len(gains) == 2 * 2 * 4
+    assert len(gains) == 2 * 2 * 5
     for (alpha, seed, method), gain in gains.items():
         plain = votes[alpha, seed, "Mean probability"]
         assert gain == pytest.approx(votes[alpha, seed, method] - plain, abs=1e-4)
+
+    variants = pd.read_csv(tmp_path / "tables/coverage_other_variants.csv")
+    assert len(variants) == 2 * 4
+    for row in variants.itertuples():
+        ahead = [
+            votes[a, row.seed, row.method] - votes[a, row.seed, "Coverage"] for a in (0.1, 0.5)
+        ]
+        assert row.value == pytest.approx(sum(ahead) / 2, abs=1e-4)
 
 
 def test_a_profile_without_other_data_saves_no_table(tmp_path):

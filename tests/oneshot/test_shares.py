@@ -7,7 +7,13 @@ import torch.nn.functional as F
 
 from fedlib.errors import InputError
 from fedlib.oneshot.privacy import share_error
-from fedlib.oneshot.shares import FROZEN, estimate_shares, signals, smoothed_counts
+from fedlib.oneshot.shares import (
+    FROZEN,
+    estimate_shares,
+    power_law_shares,
+    signals,
+    smoothed_counts,
+)
 
 COUNTS = torch.tensor([120, 0, 60, 0, 100, 20, 0, 0])
 
@@ -36,6 +42,19 @@ def test_two_classes_by_hand():
     gap = math.log((1 + 5**2.5) / (1 + 1.25**2.5)) + 0.6 / 5**0.5
     gap *= 1 - 0.25**2 / (gap / 2) ** 2
     assert float(estimate_shares(*layer)[0, 0]) == pytest.approx(1 / (1 + math.exp(-gap)))
+
+
+def test_the_power_law_by_hand():
+    # The energies of this layer are as 4 to 1, and its offsets are 2 / √5 apart.
+    layer = [torch.tensor([[3.0, -1], [-1, 1]])], [torch.tensor([2.0, 0])]
+    odds = 4**3.1 * math.exp(0.36 * 2 / 5**0.5)
+    assert power_law_shares(*layer)[0].tolist() == pytest.approx(
+        [odds / (1 + odds), 1 / (1 + odds)]
+    )
+
+
+def test_the_power_law_gives_an_empty_layer_equal_shares():
+    assert power_law_shares([torch.zeros(4, 3)]).tolist() == [[0.25] * 4]
 
 
 @pytest.mark.parametrize(("width", "steps"), [(32, 100), (256, 30), (256, 400)])
