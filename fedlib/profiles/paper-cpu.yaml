@@ -15,6 +15,11 @@ coverage:
       seed_count: 5
       training: {epochs: 20, batch_size: 32, lr: 0.01, weight_decay: 0, least: 10,
                  loss: "fedlib.oneshot.augmentation:augmented_loss"}
+    # Short: 30 epochs of 200.
+    - dataset: mnist
+      alphas: [0.05, 0.1, 0.3]
+      seed_count: 5
+      training: {epochs: 30, batch_size: 64, lr: 0.01, least: 10}
 
 personal:
   # FedBN is added below for CIFAR. The CNN has no BatchNorm for grey images, where it is FedAvg.
@@ -44,7 +49,7 @@ personal:
       M: [4, 5, 7, 9]
       k: []
       few: {one_seed: *baselines}
-      many: {rounds: 500, methods: *with_many, partitions: [split1, split2]}   # short
+      many: {rounds: 1000, methods: *with_many, partitions: [split1, split2]}   # short
       heatmap: &short_heatmap {rounds: 100, evaluations: 20}   # short
     cifar100:
       methods: *all_ten

@@ -51,6 +51,11 @@ coverage:
       seed_count: 5
       training: {epochs: 100, batch_size: 128, lr: 0.01, weight_decay: 0, least: 10,
                  loss: "fedlib.oneshot.augmentation:augmented_loss"}
+    # No part of Coverage was chosen on this dataset. It trains as `field` does.
+    - dataset: mnist
+      alphas: [0.05, 0.1, 0.3]
+      seed_count: 5
+      training: {epochs: 200, batch_size: 64, lr: 0.01, least: 10}
 
 personal:
   dataset: [emnist-digits, fashion-mnist, cifar10, cifar100]

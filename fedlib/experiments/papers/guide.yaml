@@ -94,6 +94,7 @@ titles:
   coverage_row_errors: "Coverage (ours): the error of its class shares there"
   coverage_other: "Coverage (ours) on data that it was not fitted to"
   coverage_other_gains: "Coverage (ours): its gain there over the mean probability"
+  coverage_other_variants: "Coverage (ours): what its variants add there"
   coverage_other_errors: "Coverage (ours): the error of its class shares on that data"
   coverage_shares: "Coverage (ours): class shares read from a last layer"
   coverage_errors: "Coverage (ours): the error of those shares"
