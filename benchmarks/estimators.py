@@ -24,7 +24,14 @@ from fedlib.files import csv_text, write_text
 from fedlib.oneshot.coverage import coverage_vote
 from fedlib.oneshot.market import Market
 from fedlib.oneshot.privacy import share_error
-from fedlib.oneshot.shares import FROZEN, Calibration, shares_from_signals, signals, smoothed_counts
+from fedlib.oneshot.shares import (
+    FROZEN,
+    Calibration,
+    power_law_from_signals,
+    shares_from_signals,
+    signals,
+    smoothed_counts,
+)
 from fedlib.runs.compute import compute
 
 ALPHAS = (0.05, 0.1, 0.3)
@@ -33,8 +40,8 @@ FITTED_IMAGES = 800  # a fit to the vote looks at only so many of a market's ima
 
 def market_jobs() -> dict[str, list[MarketJob]]:
     """The markets of each kind. The dearer a kind is to train, the fewer it has."""
-    standard, paper = load_profile("standard"), load_profile("paper-cpu")
-    cifar = paper.coverage.other_data[0]
+    standard, paper_cpu = load_profile("standard"), load_profile("paper-cpu")
+    cifar = paper_cpu.coverage.other_data[0]
     scored = {"validation_images": None, "test_images": 1}
     return {
         "FashionMNIST, lenet-plain": [
@@ -42,12 +49,12 @@ def market_jobs() -> dict[str, list[MarketJob]]:
             for seed, alpha in product((100, 101, 102), ALPHAS)
         ],
         "CIFAR10, cnn": [
-            field_job(paper, alpha, seed, cifar, model=("cnn",), **scored)
+            field_job(paper_cpu, alpha, seed, cifar, model=("cnn",), **scored)
             for seed, alpha in product((100, 101), ALPHAS)
         ],
         "CIFAR10, cnn-wide, small clients": [
-            field_job(paper, alpha, seed, cifar, samples=1500, **scored)
-            for seed, alpha in enumerate(ALPHAS, 100)
+            field_job(paper_cpu, alpha, seed, cifar, samples=1500, **scored)
+            for seed, alpha in zip((100, 101, 102), ALPHAS, strict=True)
         ],
     }
 
@@ -94,12 +101,15 @@ def levelling(market: Evidence, constants: list[float]) -> Tensor:
 
 
 def power_law(market: Evidence, constants: list[float]) -> Tensor:
-    power, bias_weight = constants
-    return (power * market.energy.log() + bias_weight * market.offset).softmax(dim=1)
+    return power_law_from_signals(market.energy, market.offset, *constants)
 
 
 def by_size(market: Evidence, constants: list[float]) -> Tensor:
-    """Counts of unit · (exp(k x) − 1), where x is the evidence and k makes them sum to the size."""
+    """An estimator that also reads each client's number of samples.
+
+    A class's evidence x runs from 0 to 1, and its count is taken to be unit · (exp(k x) − 1).
+    Each client gets the k at which its counts add up to its number of samples.
+    """
     unit, power, bias_weight = constants
     above_least = market.energy - market.energy.amin(dim=1, keepdim=True)
     x = above_least**power * (bias_weight * market.offset).exp()
@@ -114,7 +124,7 @@ def by_size(market: Evidence, constants: list[float]) -> Tensor:
 
 
 def far_from_true_shares(market: Evidence, shares: Tensor) -> float:
-    """The squared Hellinger distance."""
+    """The squared Hellinger distance: 0 for the true shares, and 1 if no class is in both."""
     return 1 - (shares * market.true_shares).sqrt().sum(dim=1).mean().item()
 
 
@@ -140,6 +150,7 @@ def fit(name: str, markets: list[Evidence]) -> list[float]:
     def mean_loss(logs: np.ndarray) -> float:
         return np.mean([loss(each, estimator(each, np.exp(logs).tolist())) for each in markets])
 
+    # The search first tries the start, and then each constant made about 1.8 times as large.
     first_steps = np.log(start) + np.vstack([np.zeros(len(start)), 0.6 * np.eye(len(start))])
     options = {"initial_simplex": first_steps, "maxfev": 100}
     found = minimize(mean_loss, np.log(start), method="Nelder-Mead", options=options)

@@ -46,10 +46,16 @@ def estimate_shares(weights: Any, biases: Any = None) -> Tensor:
 def power_law_shares(weights: Any, biases: Any = None) -> Tensor:
     """A variant of `estimate_shares`, fitted to clients who have thousands of samples.
 
-    There the energy grows ever more slowly with a class's count, so the share must not level off.
+    At such a client, a class with many more samples has only a little more energy. So here the
+    share keeps growing with the energy, where `estimate_shares` lets it level off.
     """
-    energy, offset = signals(weights, biases)
-    power, bias_weight = POWER_LAW
+    return power_law_from_signals(*signals(weights, biases), *POWER_LAW)
+
+
+def power_law_from_signals(
+    energy: Tensor, offset: Tensor, power: float, bias_weight: float
+) -> Tensor:
+    """Shares in proportion to energy^power · exp(bias_weight · offset)."""
     return (power * energy.log() + bias_weight * offset).softmax(dim=1)
 
 
