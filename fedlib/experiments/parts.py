@@ -213,6 +213,7 @@ def _compared(profile: Profile, scale: str) -> list[Part]:
         return []
     reads = _federation(profile, scale, section.methods_at(setup)).reads
     reads += _keys(("personal", scale), "evaluations alpha methods partitions")
+    reads += [("personal", scale, "rounds_of", method) for method in section.methods_at(setup)]
     if len(profile.seeds_of(setup)) > 1:
         reads += _keys(("personal", scale), "one_seed")
     if "split2" in section.partitions_at(setup):
@@ -233,6 +234,7 @@ def _swept(profile: Profile, scale: str, method: str, setting: str) -> list[Part
     if "split1" not in section.partitions:
         return []
     reads = _keys("personal", f"{setting} partitions") + _keys(("personal", scale), "evaluations")
+    reads.append(("personal", scale, "rounds_of", method))
     if section.methods == (method,):  # naming only the method that runs here must not be refused
         reads += _keys("personal", "methods")
     return [_federation(profile, scale, [method]).also(reads, **{setting: "it tries several"})]

@@ -229,6 +229,8 @@ def _hidden_in_general(key: Key, settings: Mapping[str, Any], dataset: str | Non
             return [other for other in present if other[-1] in ("seed_count", "one_seed")]
         case ("dataset",):
             return [other for other in present if other[-1] == "dataset" and other != key]
+        case ("personal", scale, "rounds"):
+            return [other for other in present if other[:3] == ("personal", scale, "rounds_of")]
         case ("personal", "lr"):
             return own_rates + [other for other in present if other[:2] == ("personal", "rates")]
         case ("personal", "rates", named):

@@ -195,7 +195,10 @@ def test_every_method_meets_the_same_federations(name):
             cases = {}
             for job in jobs:
                 if (job.case.dataset, job.case.clients) == (dataset, setup.clients):
-                    cases.setdefault(type(job.method), set()).add(job.case)
+                    own_rounds = {METHODS[name]: n for name, n in setup.rounds_of.items()}
+                    assert job.case.rounds == own_rounds.get(type(job.method), setup.rounds)
+                    case = replace(job.case, rounds=setup.rounds)
+                    cases.setdefault(type(job.method), set()).add(case)
             assert set(cases) == {METHODS[name] for name in own.personal.methods_at(setup)}
             everyone = set.union(*cases.values())
             first_seed = {case for case in everyone if case.seed == 0}
@@ -312,6 +315,16 @@ def test_a_caption_names_the_federations_that_have_fewer_seeds():
     assert caption((4, 0), (4, 1), (8, 0)).endswith("taking part. With 8 clients, only seed 0.")
     assert caption((4, 0), (4, 1), (8, 0), (8, 1)).endswith("taking part.")
     assert "only" not in caption()
+
+
+def test_a_caption_names_the_method_that_has_a_schedule_of_its_own():
+    rounds = {"fedbn": 20, "local": 5, "fedavg": 5}
+    cases = {name: replace(CASE, rounds=n, epochs=1) for name, n in rounds.items()}
+    jobs = [PersonalJob(case, make_method(name)) for name, case in cases.items()]
+    assert tidy.caption("", dict.fromkeys(jobs, history([1], [1]))).endswith(
+        "20 rounds of 1 epoch with 50% taking part (FedBN on Digits) or "
+        "5 rounds of 1 epoch with 50% taking part (Digits)."
+    )
 
 
 def test_agreement_leaves_the_diagonal_out_of_the_correlation():

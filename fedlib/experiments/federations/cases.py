@@ -12,9 +12,8 @@ def federation_case(
 ) -> FederationCase:
     """One federation of the setup's size and schedule, with the profile's model."""
     section = profile.personal
-    fields = setup.model_dump(
-        exclude={"evaluations", "tuned", "methods", "partitions", "seed_count", "one_seed"}
-    )
+    of_the_comparison = {"methods", "partitions", "seed_count", "one_seed", "rounds_of"}
+    fields = setup.model_dump(exclude={"evaluations", "tuned", *of_the_comparison})
     if partition != "split2":  # so that another dominance trains no other partition again
         del fields["dominance"]
     images = section.client_images.get(dataset)

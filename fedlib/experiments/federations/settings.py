@@ -77,6 +77,11 @@ class FederationSetup(Section):
     """The share of the clients that is drawn to train in each round."""
     rounds: PositiveInt
     """The number of rounds."""
+    rounds_of: dict[Annotated[str, AfterValidator(_known_method)], PositiveInt] = Field(
+        default_factory=dict
+    )
+    """Another number of rounds for single methods, such as `{fedbn: 600}` for one that is slow to
+    level off. Only notebook 09 reads it."""
     epochs: PositiveInt = 1
     """The passes that a client makes over its training images in one round."""
     samples: PositiveInt | None = None

@@ -1,5 +1,6 @@
 """Personalized runs as tidy tables. Each function takes a mapping from jobs to their histories."""
 
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -184,12 +185,21 @@ def caption(text: str, results: Summaries) -> str:
     """The text, then the setting that these runs really used and any remarks."""
     frame = pd.DataFrame(map(describe, results))
     frame["schedule"] = [_schedule(job.case) for job in results]
-    schedules = list(frame.schedule.unique())
-    if len(schedules) > 1 and frame.dataset.nunique() > 1:
-        datasets = frame.groupby("schedule").dataset.unique()
-        schedules = [f"{each} ({', '.join(datasets[each])})" for each in schedules]
-    used = f"{setting(frame)}; {' or '.join(schedules)}."
+    used = f"{setting(frame)}; {' or '.join(_schedules(frame))}."
     return " ".join([text, used, *_fewer_seeds(frame), *remarks(results)])
+
+
+def _schedules(runs: pd.DataFrame) -> list[str]:
+    """The schedules that were used. If there are several, each says where."""
+    schedules = list(runs.schedule.unique())
+    if len(schedules) < 2:
+        return schedules
+    of_one_size = runs.groupby(["dataset", "clients"]).schedule
+    is_the_usual = runs.schedule == of_one_size.transform(statistics.mode)
+    where = runs.dataset.where(is_the_usual, runs.method + " on " + runs.dataset)
+    if where.nunique() == 1:
+        return schedules
+    return [f"{each} ({', '.join(where[runs.schedule == each].unique())})" for each in schedules]
 
 
 def _schedule(case: FederationCase) -> str:
