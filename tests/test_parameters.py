@@ -45,7 +45,7 @@ VALUES = {
     **{"boundary_weight": 2.0, "crop_pool": True, "passes": 1, "student_lr": 1.0, "l1": 1.0},
     **{"temperature": 2.0, "l2": 1.0, "weight_noise": 7.0, "output_noise": 7.0, "owners": 2},
     **{"triggers": 3, "rate": 1.0, "images": 30, "pools": 14, "sizes": 12, "swapped": "mnist"},
-    **{"dominance": 9, "dominances": 9, "one_seed": "local", "rounds_of": {"local": 9}},
+    **{"dominance": 9, "dominances": 9, "one_seed": "local", "rounds_of": {"split1": {"local": 9}}},
 }
 # Values for one notebook, and the other parameters without which a name has no meaning.
 OWN = {
@@ -427,7 +427,7 @@ personal:
       few: {rounds: 9, one_seed: [fedbn], tuned: {fedbn: {lr: 0.3}}}
       many: {rounds: 5}
 """
-FEDBN_LONGER = "{by_dataset: {cifar10: {few: {rounds_of: {fedbn: 20}}}}}"
+FEDBN_LONGER = "{by_dataset: {cifar10: {few: {rounds_of: {split1: {fedbn: 20}}}}}}"
 
 
 def compared_on_cifar(tmp_path, extension="{}", **given):
@@ -461,14 +461,23 @@ def test_a_datasets_own_settings_reach_that_dataset_alone(tmp_path):
         ("{}", {"fedbn.lr": 0.5}, {("Local", 0.2, 9), ("FedBN", 0.5, 9)}),
         ("{}", {"methods": "local"}, {("Local", 0.2, 9)}),
         ("{by_dataset: {cifar10: {lr: 0.5}}}", {}, {("Local", 0.5, 9), ("FedBN", 0.5, 9)}),
+        ("{by_dataset: {cifar10: {lr: 1}}}", {"fedbn.lr": 2}, {("Local", 1, 9), ("FedBN", 2, 9)}),
         (FEDBN_LONGER, {}, {("Local", 0.2, 9), ("FedBN", 0.3, 20)}),
         (FEDBN_LONGER, {"rounds": 3}, {("Local", 0.2, 3), ("FedBN", 0.3, 3)}),
-        ("{few: {rounds: 3, rounds_of: {fedbn: 20}}}", {}, {("Local", 0.2, 3), ("FedBN", 0.3, 20)}),
+        ("{few: {rounds_of: {split1: {local: 20}}}}", {}, {("Local", 0.2, 20), ("FedBN", 0.3, 9)}),
+        (FEDBN_LONGER.replace("split1", "split2"), {}, {("Local", 0.2, 9), ("FedBN", 0.3, 9)}),
     ],
 )
 def test_a_later_value_wins_over_a_datasets_own(tmp_path, extension, given, expected):
     few, _ = compared_on_cifar(tmp_path, extension, **given)
     assert {job[:3] for job in few} == expected
+
+
+def test_a_rate_for_a_scale_that_a_dataset_leaves_out_does_not_bring_it_back(tmp_path):
+    own = "{many: {clients: 8, rounds: 2}, by_dataset: {digits: {lr: 0.5, many: null}}}"
+    (tmp_path / "base.yaml").write_text(f"extends: smoke\npersonal: {own}")
+    later = "extends: base.yaml\npersonal: {many: {tuned: {local: {lr: 0.1}}}}"
+    assert load_profile(profile_file(tmp_path, later)).on("digits").personal.many is None
 
 
 def test_given_seeds_reach_every_method_and_a_scale_that_is_left_out_stays_out(tmp_path):
@@ -481,7 +490,7 @@ def test_given_seeds_reach_every_method_and_a_scale_that_is_left_out_stays_out(t
     ("own", "message"),
     [
         ("{cifar10: {few: {round: 3}}}", r"by_dataset\.cifar10.*Did you mean 'rounds'"),
-        ("{cifar10: {few: {rounds_of: {fedbm: 3}}}}", "Did you mean 'fedbn'"),
+        ("{cifar10: {few: {rounds_of: {split1: {fedbm: 3}}}}}", "Did you mean 'fedbn'"),
         ("{cifar-10: {few: {rounds: 3}}}", "Did you mean 'cifar10'"),
     ],
 )

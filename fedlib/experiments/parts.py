@@ -7,6 +7,7 @@ every setting in every notebook, and checks that the jobs change just where this
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 from fedlib.errors import choose
@@ -213,7 +214,8 @@ def _compared(profile: Profile, scale: str) -> list[Part]:
         return []
     reads = _federation(profile, scale, section.methods_at(setup)).reads
     reads += _keys(("personal", scale), "evaluations alpha methods partitions")
-    reads += [("personal", scale, "rounds_of", method) for method in section.methods_at(setup)]
+    for partition, method in product(section.partitions_at(setup), section.methods_at(setup)):
+        reads.append(("personal", scale, "rounds_of", partition, method))
     if len(profile.seeds_of(setup)) > 1:
         reads += _keys(("personal", scale), "one_seed")
     if "split2" in section.partitions_at(setup):
@@ -234,7 +236,7 @@ def _swept(profile: Profile, scale: str, method: str, setting: str) -> list[Part
     if "split1" not in section.partitions:
         return []
     reads = _keys("personal", f"{setting} partitions") + _keys(("personal", scale), "evaluations")
-    reads.append(("personal", scale, "rounds_of", method))
+    reads.append(("personal", scale, "rounds_of", "split1", method))
     if section.methods == (method,):  # naming only the method that runs here must not be refused
         reads += _keys("personal", "methods")
     return [_federation(profile, scale, [method]).also(reads, **{setting: "it tries several"})]

@@ -265,11 +265,31 @@ def _replace(settings: dict[str, Any], changes: Mapping[Key, Any], dataset: str 
         put(settings, key, value)
 
 
+def _pass_on(settings: dict[str, Any], changes: Mapping[Key, Any], dataset: str) -> None:
+    """Copy to a dataset the new values that its own older ones would remove in `Profile.on`.
+
+    Beside its older `lr`, for example, a new rate for one method then wins, as the narrower.
+    """
+    place = (*_BY_DATASET, dataset)
+    own = leaves(value_at(settings, place) or {}, key=("personal",))
+    older = [key for key, v in own.items() if v != {} and (*place, *key[1:]) not in changes]
+    left_out = [key for key, value in own.items() if value is None]  # such as `many: null`
+    new: dict[str, Any] = {}
+    for key, value in changes.items():
+        if key[0] == "personal" and key[:2] not in [_BY_DATASET, *left_out] and key not in own:
+            put(new, key, value)
+    for wide in older:
+        for key in _hidden_in_general(wide, new, dataset):
+            put(settings, (*place, *key[1:]), value_at(new, key))
+
+
 def _change(
     settings: dict[str, Any], changes: Mapping[Key, Any], dataset: str | None = None
 ) -> None:
     """`_replace`, and add the methods' settings among them to the sentence on their origin."""
     _replace(settings, changes, dataset or changes.get(("dataset",)))
+    for name in value_at(settings, _BY_DATASET) or {}:
+        _pass_on(settings, changes, name)
     phrases = [_in_words(key, value) for key, value in changes.items()]
     by_hand = dict.fromkeys(phrase for phrase in phrases if phrase)  # each once, in order
     if by_hand and ("personal", "origin") not in changes:  # captions repeat the origin

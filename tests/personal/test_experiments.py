@@ -195,7 +195,8 @@ def test_every_method_meets_the_same_federations(name):
             cases = {}
             for job in jobs:
                 if (job.case.dataset, job.case.clients) == (dataset, setup.clients):
-                    own_rounds = {METHODS[name]: n for name, n in setup.rounds_of.items()}
+                    by_name = setup.rounds_of.get(job.case.partition, {})
+                    own_rounds = {METHODS[name]: n for name, n in by_name.items()}
                     assert job.case.rounds == own_rounds.get(type(job.method), setup.rounds)
                     case = replace(job.case, rounds=setup.rounds)
                     cases.setdefault(type(job.method), set()).add(case)
@@ -322,7 +323,7 @@ def test_a_caption_names_the_method_that_has_a_schedule_of_its_own():
     cases = {name: replace(CASE, rounds=n, epochs=1) for name, n in rounds.items()}
     jobs = [PersonalJob(case, make_method(name)) for name, case in cases.items()]
     assert tidy.caption("", dict.fromkeys(jobs, history([1], [1]))).endswith(
-        "20 rounds of 1 epoch with 50% taking part (FedBN on Digits) or "
+        "20 rounds of 1 epoch with 50% taking part (FedBN on Digits under overlap) or "
         "5 rounds of 1 epoch with 50% taking part (Digits)."
     )
 

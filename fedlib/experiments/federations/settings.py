@@ -49,6 +49,7 @@ MethodName = Annotated[
     PlainSerializer(lambda name: getattr(name, "__name__", name), when_used="json"),
 ]
 ByMethod = Annotated[dict[str, dict[str, Any]], AfterValidator(_valid)]
+RoundsByMethod = dict[Annotated[str, AfterValidator(_known_method)], PositiveInt]
 NOT_TUNED = "Settings are not tuned."
 BY_HAND = "Set by hand:"
 COMPARED = (
@@ -77,11 +78,9 @@ class FederationSetup(Section):
     """The share of the clients that is drawn to train in each round."""
     rounds: PositiveInt
     """The number of rounds."""
-    rounds_of: dict[Annotated[str, AfterValidator(_known_method)], PositiveInt] = Field(
-        default_factory=dict
-    )
-    """Another number of rounds for single methods, such as `{fedbn: 600}` for one that is slow to
-    level off. Only notebook 09 reads it."""
+    rounds_of: dict[Partition, RoundsByMethod] = Field(default_factory=dict)
+    """Another number of rounds for a method that is slow to level off under some partition, such as
+    `{split1: {fedbn: 600}}`. Only notebook 09 reads it."""
     epochs: PositiveInt = 1
     """The passes that a client makes over its training images in one round."""
     samples: PositiveInt | None = None

@@ -196,7 +196,8 @@ def _schedules(runs: pd.DataFrame) -> list[str]:
         return schedules
     of_one_size = runs.groupby(["dataset", "clients"]).schedule
     is_the_usual = runs.schedule == of_one_size.transform(statistics.mode)
-    where = runs.dataset.where(is_the_usual, runs.method + " on " + runs.dataset)
+    in_full = runs.method + " on " + runs.dataset + " under " + runs.partition
+    where = runs.dataset.where(is_the_usual, in_full)
     if where.nunique() == 1:
         return schedules
     return [f"{each} ({', '.join(where[runs.schedule == each].unique())})" for each in schedules]
