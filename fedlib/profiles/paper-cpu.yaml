@@ -1,6 +1,6 @@
 # The part of the published experiments that 2 cores can finish: most of pFedLA's, one row of
 # DeDES's, and our own Coverage on other data. A run with less training than in `paper` is marked
-# short below. Nothing else differs.
+# short below.
 # docs/profiles.md explains every key.
 extends: paper
 notebooks: [09_pfedla, 10_heatmaps, 15_claims, 17_protocols, 18_published_row, 19_other_data]
@@ -22,6 +22,10 @@ coverage:
       training: {epochs: 30, batch_size: 64, lr: 0.01, least: 10}
 
 personal:
+  origin: >-
+    Settings are the published ones, else the baselines' own defaults, except that 100 clients on
+    CIFAR-10 train at rate 0.05. Unpublished rates and FedRep's body epochs had four trials each, on
+    validation data with 10 clients (see docs/tuning.md). We inferred a client's size.
   # FedBN is added below for CIFAR. The CNN has no BatchNorm for grey images, where it is FedAvg.
   methods: [pfedla, heurpfedla, local, fedavg, fedavg-ft, per-fedavg, pfedme, pfedhn, fedrep, fedfomo,
             pooled]
@@ -49,11 +53,19 @@ personal:
       M: [4, 5, 7, 9]
       k: []
       few: {one_seed: *baselines}
-      many: {rounds: 1000, methods: *with_many, partitions: [split1, split2]}   # short
+      # Short: one epoch a round in place of 20, and five times the published rate to make up for it.
+      # At the published schedule, each of these 11 runs would take about two hours of one core.
+      many:
+        epochs: 1
+        methods: *with_many
+        partitions: [split1, split2]
+        tuned: {pfedla-topm: &higher_rate {lr: 0.05}, local: *higher_rate, fedavg: *higher_rate,
+                fedavg-ft: *higher_rate}
       heatmap: &short_heatmap {rounds: 100, evaluations: 20}   # short
     cifar100:
       methods: *all_ten
       k: []
-      few: {rounds: 100, evaluations: 20, one_seed: *all_ten}   # short
+      # Short, except for the one run that is still rising after 100 rounds.
+      few: {rounds: 100, rounds_of: {split1: {fedbn: 600}}, evaluations: 20, one_seed: *all_ten}
       many: null
       heatmap: *short_heatmap
