@@ -144,16 +144,20 @@ def test_paper_cpu_is_a_part_of_paper_with_the_same_client_at_both_scales(tmp_pa
         assert {(len(s.train), len(s.test)) for s in case.splits()} == {(70, 30)}
 
 
-def test_paper_cpu_differs_from_paper_only_in_its_rounds_and_keeps_them_on_three_datasets():
+def test_paper_cpu_differs_from_paper_only_in_the_schedules_that_it_calls_short():
     whole = set(listed("paper", "few", "many", "top_m"))
-    short = set()
+    fewer_rounds = set()
     for job in listed("paper-cpu", "few", "many", "top_m"):
         rounds, evaluations = (600, 60) if job.case.clients == 10 else (2500, 50)
         in_full = replace(job, case=replace(job.case, rounds=rounds), evaluations=evaluations)
+        if (job.case.dataset, job.case.clients) == ("cifar10", 100):
+            assert (job.case.epochs, job.method.lr) == (1, 0.05)
+            case, method = replace(job.case, epochs=20), replace(job.method, lr=0.01)
+            in_full = replace(job, case=case, method=method)
         assert in_full in whole or job.method.label == "Pooled"
         if job.case.rounds < rounds:
-            short.add((job.case.dataset, job.case.clients))
-    assert short == {("cifar100", 10), ("cifar10", 100), ("emnist-digits", 100)}
+            fewer_rounds.add((job.case.dataset, job.case.clients))
+    assert fewer_rounds == {("cifar100", 10), ("emnist-digits", 100)}
 
 
 def test_the_committed_results_profile_only_swaps_emnist_for_its_sample():
