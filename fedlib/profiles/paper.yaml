@@ -153,23 +153,25 @@ personal:
 #   checks that they end at a like accuracy.
 # - Local's clients never exchange anything, so their number does not matter, and it runs with 10.
 # - Per-FedAvg gets twice FedAvg's rounds, since each of its updates takes two batches.
+# - No run has more rounds than the paper's 2,500.
 protocols:
   swapped: mnist
   swapped_images: 50
   swapped_sizes: [30, 40, 50, 70]
-  pool: 70
+  pool: 100
   pools: [40, 50, 70, 100, 150]
   sizes: [192, 416]   # the dataset is too small to give 100 clients more, if they share none
   schedules:
-    - {clients: 10, method: fedavg, rounds: 300, rounds_if_larger: 100, settings: {lr: 0.1}}
+    - {clients: 10, method: fedavg, rounds: 600, rounds_if_larger: 200, settings: {lr: 0.1}}
     - {clients: 10, method: local, rounds: 200, rounds_if_larger: 60, settings: {lr: 0.1}}
-    - {clients: 10, method: per-fedavg, rounds: 600, rounds_if_larger: 200,
+    - {clients: 10, method: per-fedavg, rounds: 1200, rounds_if_larger: 400,
        settings: {lr: 0.005, meta_lr: 0.1}}
     - {clients: 10, method: pfedla, rounds: 300, rounds_if_larger: 100, settings: {lr: 0.1, hyper_lr: 1.5}}
-    - {clients: 100, participation: 0.1, method: fedavg, rounds: 700, rounds_if_larger: 150, settings: {lr: 0.1}}
-    - {clients: 100, participation: 0.1, method: per-fedavg, rounds: 1400, rounds_if_larger: 300,
+    - {clients: 100, participation: 0.1, method: fedavg, rounds: 1400, rounds_if_larger: 300,
+       settings: {lr: 0.1}}
+    - {clients: 100, participation: 0.1, method: per-fedavg, rounds: 2500, rounds_if_larger: 600,
        settings: {lr: 0.005, meta_lr: 0.1}}
-    - {clients: 100, participation: 0.1, method: pfedla-topm, rounds: 1000, rounds_if_larger: 250,
+    - {clients: 100, participation: 0.1, method: pfedla-topm, rounds: 2500, rounds_if_larger: 600,
        settings: {lr: 0.1, hyper_lr: 1.5}}
   controls:
     emnist-digits:
